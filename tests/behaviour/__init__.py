@@ -1,0 +1,1 @@
+"""What a user can rely on, tested through the public API alone."""

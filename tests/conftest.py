@@ -70,7 +70,7 @@ def _open_apps(world):
 def boot(ledger, runner, world, clock, _open_apps):
     """Opens one more `App` on the ledger, as a restart or a second worker would."""
 
-    def boot(**options):
+    def boot(ledger=ledger, **options):
         _open_apps.append(App(Orchestrator(ledger, **{"clock": clock, **options}), runner, world))
         return _open_apps[-1]
 

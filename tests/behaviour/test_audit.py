@@ -1,0 +1,136 @@
+"""The audit log, its hash chain, and pruning."""
+
+import contextlib
+import hashlib
+import sqlite3
+from datetime import UTC, datetime
+
+import pytest
+
+from amends import AmendsError, KeyReused, LedgerCorrupt, LedgerError, RunNotFound, SagaFailed
+from support.app import RUN
+from support.ledgers import on_sqlite
+from support.world import LOST_REPLY, REFUSED
+
+FIRST, LAST = "(SELECT min(id) FROM events)", "(SELECT max(id) FROM events)"
+EDIT = "UPDATE events SET body = replace(body, 'flight-1', 'flight-2')"
+TAMPERING = {
+    "edited": EDIT,
+    "garbled": f"UPDATE events SET body = x'ff00fe' WHERE id = {LAST}",
+    "dropped": f"DELETE FROM events WHERE id = {FIRST} + 1",
+    "reordered": f"UPDATE events SET id = {LAST} + 1 WHERE id = {FIRST} + 1",
+    "cut": f"DELETE FROM events WHERE id = {LAST}",
+    "cut and recounted": f"DELETE FROM events WHERE id = {LAST}; UPDATE runs SET seq = seq - 1",
+    "emptied": "DELETE FROM events",
+}
+
+
+def execute(path, script):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+
+
+def test_history_ties_a_compensation_to_its_action_its_approver_and_its_target(app, world):
+    flight = {"external_id": lambda result: f"ext-{result}", "undo": {"approval": True}}
+    world.script("hotel", REFUSED)
+    app.play(world.saga("flight hotel", flight=flight))
+    app.approve(app.approvals()[0].id, by="finance", note="within budget")
+    app.recover()
+
+    history = app.history(RUN)
+    done, undone = (entry for entry in history if (entry.type, entry.step) == ("outcome", "flight"))
+    (decided,) = (entry for entry in history if entry.type == "approval_decided")
+    assert undone.compensates == done.seq < decided.seq < undone.seq
+    assert done.external_id == undone.external_id == app.step("flight").external_id == "ext-flight-1"
+    assert [done.key, undone.key] == world.keys("flight") + world.keys("undo flight")
+    assert (decided.by, decided.kind) == ("finance", "compensation")
+    assert "within budget" in decided.text
+    assert [entry.seq for entry in history] == list(range(1, len(history) + 1))
+    assert (history[0].type, history[-1].type) == ("started", "finished")
+
+
+@on_sqlite
+@pytest.mark.parametrize("tampering", TAMPERING.values(), ids=TAMPERING)
+def test_a_run_that_was_tampered_with_is_found_and_not_acted_on(boot, world, ledger, tampering):
+    saga = world.saga("flight hotel", hotel={"approval": True})
+    (app := boot()).play(saga)
+    app.grant()
+    app.verify()
+    execute(ledger, tampering)
+
+    for use in (app.verify, lambda: app.verify(RUN), lambda: app.play(saga), lambda: app.undo(RUN, by="ops")):
+        with pytest.raises(LedgerCorrupt, match=RUN):
+            use()
+    assert [report.run_id for report in app.recover()] == [RUN]
+    assert world.calls == ["flight"]
+
+
+@on_sqlite
+def test_one_corrupt_run_among_a_hundred_is_reported_and_stops_no_other(boot, world, ledger):
+    saga, app = world.saga("flight"), boot()
+    for number in range(100):
+        app.orchestrator.start(saga, {"item": f"seat {number}."}, run_id=f"trip-{number}")
+    execute(ledger, "UPDATE events SET body = replace(body, 'seat 50.', 'seat 1A.')")
+
+    reports = app.recover()
+    (corrupt,) = (report for report in reports if report.status != "completed")
+    assert (len(reports), len(world.calls), corrupt.run_id) == (100, 99, "trip-50")
+    assert "chain" in str(corrupt)
+    assert len(app.runs(status="completed", limit=200)) == 99
+    assert len(app.runs(limit=200)) == 100
+    assert app.approvals() == []
+
+
+@on_sqlite
+@pytest.mark.parametrize("audit_key", [None, "a long and secret key"])
+def test_only_an_audit_key_finds_a_chain_that_was_rewritten_whole(boot, world, ledger, audit_key):
+    (app := boot(audit_key=audit_key)).play(world.saga("flight"))
+    app.verify()
+    execute(ledger, EDIT)
+    with contextlib.closing(sqlite3.connect(ledger)) as db, db:
+        link = RUN
+        for position, body in db.execute("SELECT id, body FROM events ORDER BY id").fetchall():
+            link = hashlib.sha256(f"{link}\n{body}".encode()).hexdigest()
+            db.execute("UPDATE events SET hash = ? WHERE id = ?", (link, position))
+        db.execute("UPDATE runs SET head = 'sha256:' || ?", [hashlib.sha256(f"{link}\nhead".encode()).hexdigest()])
+
+    with pytest.raises(LedgerCorrupt) if audit_key else contextlib.nullcontext():
+        app.verify()
+
+
+@pytest.mark.parametrize("wrong", [None, "another key"])
+def test_a_keyed_run_is_not_acted_on_without_its_key(boot, world, wrong):
+    saga = world.saga("flight")
+    boot(audit_key="the key").start(saga, run_id=RUN)
+    with pytest.raises(LedgerError, match="audit_key"):
+        boot(audit_key=wrong).play(saga)
+    assert world.calls == []
+
+    (app := boot(audit_key="the key")).play(saga)
+    app.expect("completed", "+flight")
+
+
+def test_prune_drops_only_old_finished_runs_and_leaves_their_ids_and_keys_taken(app, world, clock):
+    paid = world.saga("pay", pay={"idempotency_key": lambda: "order-7"})
+    app.play(paid, run_id="old")
+    app.play(world.saga("hotel", hotel={"approval": True}), run_id="waiting")
+    world.script("car", LOST_REPLY)
+    app.play(world.saga("car"), run_id="stuck")
+    clock.advance(100)
+    cutoff = datetime.fromtimestamp(clock.now(), UTC)
+    clock.advance(100)
+    app.play(world.saga("flight"), run_id="new")
+
+    assert app.prune(cutoff) == 1
+    assert {report.run_id for report in app.runs()} == {"waiting", "stuck", "new"}
+    app.verify()
+    with pytest.raises(RunNotFound, match="pruned"):
+        app.report("old")
+    with pytest.raises(AmendsError, match="pruned"):
+        app.play(paid, run_id="old")
+    with pytest.raises(AmendsError, match="pruned"), app.scope("old"):
+        pass
+    with pytest.raises(SagaFailed) as caught:
+        app.run(paid)
+    assert isinstance(caught.value.__cause__, KeyReused)
+    assert world.effects == "+pay +car +flight"

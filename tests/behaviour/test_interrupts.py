@@ -1,0 +1,175 @@
+"""Cancellation and KeyboardInterrupt turn a run back, and are then raised again."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from support.app import RUN, async_only, sync_only
+from support.ledgers import on_durable_ledgers
+from support.processes import eventually, exit_code
+from support.world import REFUSED, Fault
+
+INTERRUPTED = Fault(raises=KeyboardInterrupt)
+
+
+def cancel_at(gates, coroutine):
+    """Cancel `coroutine` each time it reaches one of `gates`."""
+
+    async def main():
+        task = asyncio.create_task(coroutine)
+        for gate in gates:
+            await asyncio.to_thread(gate.wait_for_caller)
+            task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+
+
+@async_only
+def test_cancelling_mid_step_compensates_and_the_caller_sees_it(app, world):
+    saga = world.saga("flight hotel car", hotel={"lookup": world.lookup, "idempotent": True})
+    cancel_at([world.hold("hotel")], app.orchestrator.arun(saga, run_id=RUN))
+
+    app.expect("compensated", "+flight -flight")
+    assert world.calls == ["flight", "hotel", "undo flight"]
+
+
+@async_only
+def test_a_cancelled_call_is_unknown(app, world):
+    cancel_at([world.hold("hotel")], app.orchestrator.arun(world.saga("flight hotel"), run_id=RUN))
+
+    app.expect("needs_attention", "+flight -flight", unresolved="hotel")
+
+
+@async_only
+def test_a_second_cancellation_leaves_at_once_and_recovery_finishes(boot, world, clock):
+    flight = {"undo": {"idempotent": True}}
+    saga = world.saga("flight hotel", flight=flight, hotel={"lookup": world.lookup})
+    gates = [world.hold("hotel"), world.hold("undo flight")]
+    cancel_at(gates, boot().orchestrator.arun(saga, run_id=RUN))
+    assert world.effects == "+flight"
+
+    clock.advance(3600)
+    (other := boot(sagas=[saga])).recover()
+    other.expect("compensated", "+flight -flight")
+
+
+@async_only
+def test_a_first_cancellation_does_not_cut_a_compensation_short(app, world):
+    world.script("hotel", REFUSED)
+    gate = world.hold("undo flight")
+
+    async def main():
+        task = asyncio.create_task(app.orchestrator.arun(world.saga("flight hotel"), run_id=RUN))
+        await asyncio.to_thread(gate.wait_for_caller)
+        task.cancel()
+        await asyncio.sleep(0.02)
+        gate.open()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    app.expect("compensated", "+flight -flight")
+
+
+@async_only
+def test_a_thread_that_outlives_a_cancellation_is_compensated(app, world):
+    world.asynchronous = False
+    gate = world.hold("hotel")
+    saga = world.saga("hotel", hotel={"settle": 0.03})
+    cancel_at([gate], app.orchestrator.arun(saga, run_id=RUN))
+
+    gate.open()
+    eventually(lambda: app.report(RUN).status == "compensated")
+    app.expect("compensated", "+hotel -hotel")
+
+
+@async_only
+@pytest.mark.parametrize("where", ["in a tool", "between tools"])
+def test_cancelling_a_scope_turns_it_back_whatever_else_it_was_told(app, world, where):
+    gate = world.hold("hotel")
+
+    async def agent():
+        async with app.orchestrator.scope(RUN) as scope:
+            await world.tool("flight")()
+            if where == "in a tool":
+                await world.tool("hotel", lookup=world.lookup)()
+            scope.suspend()
+            await gate.ahold()
+
+    cancel_at([gate], agent())
+    app.expect("compensated", "+flight -flight")
+
+
+@async_only
+def test_cancelling_recovery_only_lets_go(app, world, clock):
+    app.start(world.saga("flight hotel", hotel={"idempotent": True}), run_id=RUN)
+    cancel_at([world.hold("hotel")], app.orchestrator.arecover())
+    assert world.effects == "+flight"
+
+    app.recover()
+    app.expect("completed", "+flight +hotel")
+
+
+@sync_only
+def test_keyboard_interrupt_turns_back_and_is_never_retried(app, world):
+    world.script("hotel", INTERRUPTED)
+    with pytest.raises(KeyboardInterrupt):
+        app.play(world.saga("flight hotel car", hotel={"idempotent": True, "lookup": world.lookup}))
+
+    assert sorted(world.calls) == ["flight", "hotel", "undo flight", "undo hotel"]
+    assert app.report(RUN).status == "compensated"
+
+
+@sync_only
+def test_a_second_interrupt_leaves_at_once_and_recovery_finishes(app, world):
+    saga = world.saga("a b c", b={"undo": {"idempotent": True}}, c={"lookup": world.lookup})
+    world.script("c", Fault(lands=False, raises=KeyboardInterrupt))
+    world.script("undo b", INTERRUPTED)
+    with pytest.raises(KeyboardInterrupt):
+        app.play(saga)
+    assert world.effects == "+a +b -b"
+
+    app.recover()
+    app.expect("compensated", "+a +b -b -a")
+
+
+@sync_only
+def test_interrupting_recovery_only_lets_go(app, world):
+    app.start(world.saga("flight hotel", hotel={"idempotent": True}), run_id=RUN)
+    world.script("hotel", INTERRUPTED)
+    with pytest.raises(KeyboardInterrupt):
+        app.recover()
+    assert world.calls == ["flight", "hotel"]
+
+    app.recover()
+    app.expect("completed", "+flight +hotel")
+
+
+def test_keyboard_interrupt_in_a_scope_overrides_suspend(app, world):
+    with pytest.raises(KeyboardInterrupt), app.scope() as scope:
+        app.call(world.tool("flight"))
+        scope.suspend()
+        raise KeyboardInterrupt
+
+    app.expect("compensated", "+flight -flight")
+
+
+@on_durable_ledgers
+@pytest.mark.parametrize("timeout", [None, 10])
+def test_a_real_sigint_turns_the_run_back(boot, world, spawn, timeout):
+    saga = world.saga("flight hotel car", hotel={"lookup": world.lookup, "timeout": timeout})
+
+    def interrupted():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        world.script("hotel", Fault(then=lambda: os.kill(os.getpid(), signal.SIGINT)))
+        world.hold("car")
+        with pytest.raises(KeyboardInterrupt):
+            boot().play(saga)
+
+    assert exit_code(spawn(interrupted)) == 0
+    assert sorted(world.effects.split()) == ["+flight", "+hotel", "-flight", "-hotel"]
+    assert boot().report(RUN).status != "completed"

@@ -1,0 +1,177 @@
+"""Values are stored as JSON, and look the same with and without a restart."""
+
+import dataclasses
+import enum
+import uuid
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+import pytest
+from pydantic import BaseModel, SecretStr
+
+from amends import InvalidInput, Saga, compensable
+from support.app import RUN
+from support.ledgers import in_memory
+from support.world import REFUSED
+
+MIB = 1024 * 1024
+
+
+class Cabin(enum.Enum):
+    ECONOMY = "economy"
+
+
+@dataclasses.dataclass
+class Seat:
+    row: int
+    price: Decimal
+
+
+class Account(BaseModel):
+    name: str
+    password: SecretStr
+
+
+VALUES = [
+    (Decimal, Decimal("0.10")),
+    (uuid.UUID, uuid.UUID(int=7)),
+    (datetime, datetime(2027, 3, 1, 9, 30, 0, 123456, tzinfo=UTC)),
+    (Cabin, Cabin.ECONOMY),
+    (tuple[int, str], (1, "a")),
+    (bytes, b"\x00\xff\xfe"),
+    (Seat, Seat(12, Decimal("9.90"))),
+    (str, "大阪 ✈ \x00 \u2028"),
+    (dict[int, float], {1: 0.1}),
+    (int, 2**70),
+]
+
+
+@pytest.mark.parametrize("annotated", [True, False], ids=["annotated", "bare"])
+def test_a_compensation_sees_equal_values_with_and_without_a_restart(boot, annotated):
+    def tool_for(number, kind):
+        def keep(value):
+            return value
+
+        if annotated:
+            keep.__annotations__ = {"value": kind, "return": kind}
+        return compensable(name=f"keep{number}", compensate=lambda value, result: seen.append((value, result)))(keep)
+
+    seen = []
+    tools = [tool_for(number, kind) for number, (kind, _) in enumerate(VALUES)]
+    for run_id in ("live", "restarted"):
+        with boot().scope(run_id) as scope:
+            for tool, (_, value) in zip(tools, VALUES, strict=True):
+                tool(value)
+            if run_id == "live":
+                scope.abort("no")
+    (worker := boot(tools=tools)).undo("restarted", by="ops")
+    worker.recover()
+
+    live, restarted = seen[: len(VALUES)], seen[len(VALUES) :]
+    assert len(live) == len(VALUES)
+    assert live == restarted
+    assert [type(value) for pair in live for value in pair] == [type(value) for pair in restarted for value in pair]
+    if annotated:
+        assert live == [(value, value) for _, value in reversed(VALUES)]
+
+
+@in_memory
+def test_changing_a_value_afterwards_does_not_change_the_record(app):
+    seen = []
+
+    @compensable(compensate=lambda rooms, result: seen.append((rooms, result)))
+    def book(rooms: list[int]) -> list[int]:
+        rooms.append(2)
+        return [3]
+
+    with app.scope() as scope:
+        book([1]).append(4)
+        scope.abort("no")
+    assert seen == [([1], [3])]
+
+
+UNSTORABLE = {
+    "wrong type": (int, lambda: "not a number"),
+    "no JSON form": (Any, object),
+    "huge": (str, lambda: "x" * (MIB + 1)),
+    "secret inside": (Any, lambda: {"account": Account(name="ops", password="hunter2")}),
+    "not text": (str, lambda: "\ud800"),
+}
+
+
+def booking(world, kind, result, seen):
+    def book():
+        world.create("hotel", "key")
+        return result
+
+    book.__annotations__ = {"return": kind}
+    return compensable(compensate=lambda result: seen.append(result), idempotent=True)(book)
+
+
+@pytest.mark.parametrize(("kind", "make"), UNSTORABLE.values(), ids=UNSTORABLE)
+def test_a_result_that_cannot_be_stored_is_compensated_from_memory(app, world, kind, make):
+    result, seen = make(), []
+    world.script("car", REFUSED)
+    app.play(world.saga("car", Saga("s").step("hotel", booking(world, kind, result, seen))))
+
+    report = app.expect("compensated", "+hotel", compensated="hotel")
+    assert report.steps["hotel"].status == "succeeded"
+    assert seen == [result]
+    assert not any(text in repr(app.history(RUN)) for text in ("hunter2", "*****"))
+
+
+@pytest.mark.parametrize(("kind", "make"), UNSTORABLE.values(), ids=UNSTORABLE)
+def test_after_a_restart_such_a_result_is_compensated_by_a_person(boot, world, kind, make):
+    saga = Saga("s").step("hotel", booking(world, kind, make(), seen := []))
+    assert boot().play(saga).status == "completed"
+    (worker := boot(sagas=[saga])).undo(RUN, by="ops")
+    worker.recover()
+
+    worker.expect("needs_attention", "+hotel", unresolved="hotel")
+    assert seen == []
+    worker.decide("hotel", "compensated")
+    worker.expect("compensated", "+hotel")
+
+
+@in_memory
+def test_record_chooses_what_is_stored_while_the_agent_gets_the_whole_result(app):
+    seen = []
+
+    @compensable(compensate=lambda result: seen.append(result), record=lambda result: result.name)
+    def sign_up() -> Account:
+        return Account(name="ops", password="hunter2")
+
+    with app.scope() as scope:
+        assert sign_up().password.get_secret_value() == "hunter2"
+        scope.abort("no")
+    assert (seen, app.step("sign_up").result) == (["ops"], "ops")
+
+
+@in_memory
+@pytest.mark.parametrize("hook", ["record", "external_id"])
+def test_a_hook_that_breaks_after_the_effect_does_not_hide_it(app, world, hook):
+    app.play(world.saga("hotel", hotel={hook: lambda result: 1 / 0, "idempotent": True}))
+
+    app.expect("completed", "+hotel", succeeded="hotel")
+    assert world.calls == ["hotel"]
+
+
+@in_memory
+@pytest.mark.parametrize("make", [object, lambda: "x" * (MIB + 1), lambda: "\ud800"])
+@pytest.mark.parametrize("where", ["input", "context", "argument"])
+def test_a_value_that_cannot_be_stored_is_refused_before_the_call(app, world, where, make):
+    with pytest.raises(InvalidInput):
+        if where == "argument":
+            with app.scope():
+                app.call(world.tool("hotel"), make())
+        else:
+            app.play(world.saga("hotel"), **{where: {"item": make()}})
+    assert world.calls == []
+
+
+def test_a_value_just_under_the_limit_is_stored(app, world):
+    item = "x" * (MIB - 100)
+    app.play(world.saga("hotel"), {"item": item})
+
+    assert app.expect("completed", "+hotel").steps["hotel"].arguments == {"item": item}

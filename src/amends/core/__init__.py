@@ -1,0 +1,1 @@
+"""The rules, as pure functions of a run's events."""

@@ -1,0 +1,138 @@
+"""Every step's next move, kept current at a cost per event that does not grow with the run."""
+
+from collections.abc import Container
+from heapq import heappop, heappush
+
+from amends.core.moves import DONE, HELD, Move, next_move
+from amends.core.order import Node, backward_edges, forward_edges, inherited_priorities
+from amends.core.rules import PATIENCE
+from amends.core.state import RunState
+from amends.core.step import Step
+
+Level = tuple[int, float]
+
+
+class Agenda:
+    """Sorts the steps by what they need: `moving` now or soon, `timed` later, `stuck` a person, `paused` a caller."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self._epoch = -1
+
+    def current(self) -> "Agenda":
+        state = self.state
+        if self._epoch != state.epoch:
+            self._rebuild()
+        elif state.changed:
+            for step in dict.fromkeys(state.changed):
+                self._file(step)
+        state.changed.clear()
+        return self
+
+    def first(self, now: float, busy: Container[str] = ()) -> Step | None:
+        """The step to move next. One passed over as busy must be given back with `offer`."""
+        while self._timers and self._timers[0][0] <= now:
+            name = heappop(self._timers)[1]
+            if name in self.timed and self.timed[name].at <= now:
+                self.moving[name] = self.timed.pop(name)
+                self.offer(name)
+        while self._queue:
+            rank, name = self._queue[0]
+            if self._queued.get(name) == rank:
+                if name in self.moving and name not in busy:
+                    return self.state.steps[name]
+                del self._queued[name]
+            heappop(self._queue)
+        return None
+
+    def offer(self, name: str) -> None:
+        if name in self.moving:
+            step = self.state.steps[name]
+            going_back = self.moving[name].kind == "compensation"
+            rank = (self.level(name), -(step.succeeded_seq or step.revision) if going_back else step.index)
+            if self._queued.get(name) != rank:
+                self._queued[name] = rank
+                heappush(self._queue, (rank, name))
+
+    def level(self, name: str) -> Level:
+        """Lower goes first: turning back, then actions, then compensations by priority."""
+        move = self.moving[name]
+        if move.kind == "compensation":
+            return 2, -self._priorities.get(name, 0)
+        return (0, 0) if move.what == "stop" else (1, 0)
+
+    def _rebuild(self) -> None:
+        state = self.state
+        self._epoch = state.epoch
+        self.moves: dict[str, Move] = {}
+        self.moving: dict[str, Move] = {}
+        self.timed: dict[str, Move] = {}
+        self.stuck: dict[str, Move] = {}
+        self.paused: dict[str, Move] = {}
+        self.remaining = set(state.steps)
+        self._queue: list[tuple[tuple[Level, int], str]] = []
+        self._queued: dict[str, tuple[Level, int]] = {}
+        self._timers: list[tuple[float, str]] = []
+        self._cleared: set[Node] = set()
+        self._frees: dict[Node, list[Node]] = {}
+        self._blockers: dict[Node, int] = {}
+        self._priorities: dict[Node, float] = {}
+        if state.going_back:
+            edges = backward_edges(state)
+            self._priorities = inherited_priorities(state, edges)
+        else:
+            edges = list(forward_edges(state))
+        for first, then in edges:
+            self._frees.setdefault(first, []).append(then)
+            self._blockers[then] = self._blockers.get(then, 0) + 1
+        for node in [node for node in self._frees if node not in self._blockers and isinstance(node, tuple)]:
+            self._clear(node)
+        for name, step in state.steps.items():
+            if name not in self.moves:
+                self._file(step)
+
+    def _file(self, step: Step) -> None:
+        if self._sort(step):
+            self._clear(step.name)
+
+    def _sort(self, step: Step) -> bool:
+        """Puts a step where its move belongs, and says whether it now holds nothing up."""
+        name = step.name
+        free = not self._blockers.get(name)
+        move = next_move(self.state, step, free)
+        earlier = self.moves.get(name)
+        if earlier is not None and earlier is not HELD and self.moving.pop(name, None) is None:
+            for bucket in (self.timed, self.stuck, self.paused):
+                bucket.pop(name, None)
+        self.moves[name] = move
+        if move is DONE:
+            self.remaining.discard(name)
+            return free and name not in self._cleared
+        self.remaining.add(name)
+        if move is HELD:
+            return False
+        if move.what == "stuck":
+            self.stuck[name] = move
+        elif move.what == "paused":
+            self.paused[name] = move
+        elif move.what == "approval" or move.at > max(step.at, self._turned_at) + PATIENCE:
+            self.timed[name] = move
+            heappush(self._timers, (move.at, name))
+        else:
+            self.moving[name] = move
+            self.offer(name)
+        return False
+
+    @property
+    def _turned_at(self) -> float:
+        return self.state.stopped.at if self.state.stopped else 0.0
+
+    def _clear(self, node: Node) -> None:
+        cleared = [node]
+        while cleared:
+            node = cleared.pop()
+            self._cleared.add(node)
+            for freed in self._frees.get(node, ()):
+                self._blockers[freed] -= 1
+                if not self._blockers[freed] and (isinstance(freed, tuple) or self._sort(self.state.steps[freed])):
+                    cleared.append(freed)

@@ -1,0 +1,94 @@
+"""People's decisions: which fit, and the events that record them."""
+
+from typing import Any
+
+from amends.core import events as ev
+from amends.core.agenda import Agenda
+from amends.core.moves import Move, Problem, stop_for
+from amends.core.state import RunState
+from amends.core.verdicts import pending_approvals, problems, status
+from amends.errors import DecisionError
+
+DECISIONS: dict[Problem, tuple[ev.Decision, ...]] = {
+    "unknown": ("happened", "did_not_happen", "leave"),
+    "failed": ("retry", "happened", "leave"),
+    "pivot": ("retry", "leave"),
+    "compensation": ("retry", "compensated", "leave"),
+    "blocked": ("force", "compensated", "leave"),
+    "surplus": ("compensated", "leave"),
+    "running": (),
+}
+
+
+def fitting(state: RunState, move: Move) -> tuple[ev.Decision, ...]:
+    assert move.problem is not None
+    if move.problem == "pivot" and state.compensation_began:
+        return ("leave",)  # the pivot landed late, and what came before it is already undone
+    return DECISIONS[move.problem]
+
+
+def approval_id(state: RunState) -> str:
+    """Names its run, so that finding an approval needs no index."""
+    return f"{state.id}:{state.seq + 1}"
+
+
+def run_of_approval(approval: str) -> str:
+    return approval.rpartition(":")[0]
+
+
+def answer_approval(agenda: Agenda, now: float, id: str, approved: bool, by: str, note: str) -> list[ev.Event]:
+    request = next((request for request in pending_approvals(agenda) if request.id == id), None)
+    if request is None:
+        raise DecisionError(f"approval {id!r} is not pending: it was decided, has lapsed, or never existed")
+    if now >= request.expires_at:
+        raise DecisionError(f"approval {id!r} has expired")
+    return [
+        ev.ApprovalDecided(
+            at=now,
+            step=request.step,
+            kind=request.kind,
+            id=id,
+            verdict="approved" if approved else "rejected",
+            by=by,
+            note=note,
+        )
+    ]
+
+
+def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note: str, result: Any) -> list[ev.Event]:
+    state = agenda.state
+    stuck = problems(agenda)
+    where = f"step {name!r} of run {state.id!r}"
+    if name not in stuck or stuck[name].problem == "running":
+        if (name, "action") in state.in_flight or (name, "compensation") in state.in_flight:
+            raise DecisionError(f"{where} has a call still running; wait for it, or stop its process and recover")
+        cause = "is not waiting for a decision" if name in state.steps else "does not exist"
+        raise DecisionError(f"{where} {cause}; steps that are waiting for one: {', '.join(stuck) or 'none'}")
+    step, move = state.steps[name], stuck[name]
+    choices = fitting(state, move)
+    chosen = next((choice for choice in choices if choice == decision), None)
+    if chosen is None:
+        raise DecisionError(f"{decision!r} does not fit {where}; choose from: {', '.join(choices)}")
+    mends_result = chosen == "retry" and move.kind == "compensation" and (step.action.unstored or step.action.by_hand)
+    if result is not None and chosen != "happened" and not mends_result:
+        raise DecisionError(f"{chosen!r} takes no result for {where}")
+    assert move.problem is not None
+    events: list[ev.Event] = [
+        ev.Resolved(
+            at=now, step=name, kind=move.kind, problem=move.problem, decision=chosen, by=by, note=note, result=result
+        )
+    ]
+    if move.problem == "unknown" and chosen == "leave" and not (state.is_scope or state.pivot or state.stopped):
+        events.append(stop_for(step, now))  # an unknown pivot was all that kept the saga from turning back
+    return events
+
+
+def undo(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
+    state = agenda.state
+    if state.pivot is not None:
+        raise DecisionError(f"run {state.id!r} is past its pivot {state.pivot.name!r}, and can only go forward")
+    if state.pivots_in_doubt:
+        raise DecisionError(f"run {state.id!r} may be past its pivot {min(state.pivots_in_doubt)!r}; settle that first")
+    if state.stopped is not None:
+        raise DecisionError(f"run {state.id!r} has already turned back, and is {status(agenda)}")
+    return [ev.TurnedBack(at=now, reason=f"{by} undid it: {note}" if note else f"{by} undid it", by=by)]

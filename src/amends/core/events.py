@@ -1,0 +1,213 @@
+"""The events of a run: the ledger's format. Times are seconds since the epoch; values are JSON data."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from amends.core.rules import Choice, Frozen, Kind, Rules
+
+FORMAT_VERSION = 1
+
+Decision = Literal["happened", "did_not_happen", "retry", "compensated", "force", "leave"]
+Ending = Literal["succeeded", "failed", "transient", "unknown", "overdue", "conflict", "paused", "withdrawn"]
+Refusal = Literal[
+    "hook", "check", "denied", "rejected", "expired", "window", "conflict", "key_reused", "key_forgotten",
+    "result_lost", "unsettled", "cancelled", "paused", "overdue",
+]  # fmt: skip
+
+
+class Fault(Frozen):
+    """An error as text, so that reading it never needs the exception's class."""
+
+    message: str
+    traceback: str | None = None
+
+
+class Change(Frozen):
+    """One field of a target that is not as the step left it."""
+
+    field: str
+    expected: Any = None
+    found: Any = None
+
+
+class Event(Frozen):
+    at: float
+
+
+class Started(Event):
+    """A declared saga with its steps, or a scope (`saga` is None)."""
+
+    type: Literal["started"] = "started"
+    format: int = FORMAT_VERSION
+    nonce: str
+    saga: str | None = None
+    version: int | None = None
+    steps: dict[str, Rules] | None = None
+    parallel: bool = False
+    atomic: bool = True
+    input: dict[str, Any] | None = None
+    context: Any = None
+    deadline: float | None = None
+    trace: str | None = None
+
+
+class Entered(Event):
+    """A caller came back to a scope, or to a saga that was paused."""
+
+    type: Literal["entered"] = "entered"
+    deadline: float | None = None
+
+
+class Exited(Event):
+    """A scope's caller left. With `until` it waits to be entered again; without, it has ended."""
+
+    type: Literal["exited"] = "exited"
+    until: float | None = None
+    suspended: bool = False
+
+
+class FailuresAccepted(Event):
+    type: Literal["failures_accepted"] = "failures_accepted"
+
+
+class Committed(Event):
+    type: Literal["committed"] = "committed"
+
+
+class TurnedBack(Event):
+    type: Literal["turned_back"] = "turned_back"
+    reason: str
+    cause: str | None = None  # the step that failed or stayed unknown
+    by: str | None = None
+
+
+class Noticed(Event):
+    """`on_attention` was told of these needs."""
+
+    type: Literal["noticed"] = "noticed"
+    needs: tuple[str, ...]
+
+
+class Finished(Event):
+    type: Literal["finished"] = "finished"
+    status: str
+
+
+class StepAdded(Event):
+    """A tool was called in a scope. `rules` come with the tool's first call only."""
+
+    type: Literal["step_added"] = "step_added"
+    step: str
+    tool: str
+    rules: Rules | None = None
+    arguments: dict[str, Any]
+    fingerprint: str
+    call_id: str | None = None
+    key: str | None = None
+    deferred: bool = False
+
+
+class StepEvent(Event):
+    step: str
+    kind: Kind = "action"
+
+
+class Rejoined(StepEvent):
+    """A later call in a scope took up a step that was not finished."""
+
+    type: Literal["rejoined"] = "rejoined"
+    call_id: str | None = None
+
+
+class Intent(StepEvent):
+    """An attempt is about to be made. Arguments and snapshot are stored with the first only."""
+
+    type: Literal["intent"] = "intent"
+    attempt: int
+    key: str
+    worker: str
+    deadline: float | None = None
+    arguments: dict[str, Any] | None = None
+    snapshot: Any = None
+    cost: str | None = None
+
+
+class Outcome(StepEvent):
+    """How an attempt ended; `overdue` says that it has not. No `retry_at` means no further attempt."""
+
+    type: Literal["outcome"] = "outcome"
+    attempt: int
+    outcome: Ending
+    result: Any = None
+    unstored: str | None = None  # why the result is not here
+    external_id: str | None = None
+    error: Fault | None = None
+    retry_at: float | None = None
+    settles_at: float | None = None
+
+
+class LookedUp(StepEvent):
+    """A lookup's answer. `early` is a "no trace" that does not count yet; no `again_at` means it gave up."""
+
+    type: Literal["looked_up"] = "looked_up"
+    answer: Literal["found", "absent", "early", "none"]
+    result: Any = None
+    unstored: str | None = None
+    external_id: str | None = None
+    error: Fault | None = None
+    again_at: float | None = None
+
+
+class Refused(StepEvent):
+    """A gate stopped an attempt before it was made."""
+
+    type: Literal["refused"] = "refused"
+    reason: Refusal
+    error: Fault
+    retry_at: float | None = None
+    arguments: dict[str, Any] | None = None
+    seen: list[Any] | None = None  # the target as a reread found it, boxed because it may be None
+    diff: tuple[Change, ...] | None = None
+
+
+class ApprovalRequested(StepEvent):
+    type: Literal["approval_requested"] = "approval_requested"
+    id: str
+    key: str
+    arguments: dict[str, Any]
+    cost: str | None = None
+    expires_at: float
+
+
+class ApprovalDecided(StepEvent):
+    type: Literal["approval_decided"] = "approval_decided"
+    id: str
+    verdict: Literal["approved", "rejected", "expired"]
+    by: str | None = None
+    note: str = ""
+
+
+class Chose(StepEvent):
+    """What follows a failure: the next alternative, or what `on_failure` chose."""
+
+    type: Literal["chose"] = "chose"
+    choice: Choice | Literal["alternative"]
+
+
+class Resolved(StepEvent):
+    """A person's answer to `problem`."""
+
+    type: Literal["resolved"] = "resolved"
+    problem: str
+    decision: Decision
+    by: str
+    note: str = ""
+    result: Any = None
+
+
+AnyEvent = Annotated[
+    Started | Entered | Exited | FailuresAccepted | Committed | TurnedBack | Noticed | Finished | StepAdded
+    | Rejoined | Intent | Outcome | LookedUp | Refused | ApprovalRequested | ApprovalDecided | Chose | Resolved,
+    Field(discriminator="type"),
+]  # fmt: skip

@@ -1,0 +1,96 @@
+"""Whether a tool call in a scope is a new step, or one that the run already has."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from amends.core.rules import Rules
+from amends.core.state import RunState
+from amends.core.step import Step
+from amends.errors import KeyReused
+
+
+class ToolCall(NamedTuple):
+    rules: Rules
+    arguments: dict[str, Any]
+    fingerprint: str  # equal for equal tool and arguments
+    call_id: str | None = None
+    deferred: bool = False
+    proposal: bool = False  # go only as far as finding out whether it needs approval
+
+
+class Match(NamedTuple):
+    step: Step
+    ambiguous: bool = False
+
+
+@dataclass
+class Visit:
+    """What only this entry of a scope knows."""
+
+    entry: int
+    replay: bool | None = None
+    over: bool = False
+    suspended: bool = False
+    calls: int = 0  # in flight
+    counted: Counter[str] = field(default_factory=Counter)
+    owed: dict[str, dict[str, None]] = field(default_factory=dict)  # steps whose caller left without an outcome
+    told: set[str] = field(default_factory=set)  # steps whose outcome a caller has had
+
+
+def match(state: RunState, visit: Visit, call: ToolCall, key: str | None, busy: dict[str, Any]) -> Match | None:
+    equals = state.by_fingerprint.get(call.fingerprint)
+    if key is not None and (step := _by_key(state, call, key)):
+        return Match(step)
+    if not equals:
+        return None
+    if call.call_id is not None:
+        step = state.by_call_id.get((call.call_id, call.fingerprint))
+        if step is not None and not _worth_another_try(step, visit):
+            return Match(step)
+    if visit.replay:
+        nth = visit.counted[call.fingerprint]
+        if nth < len(equals) and equals[nth].added_in < visit.entry:
+            return Match(equals[nth])
+    for name in (*visit.owed.get(call.fingerprint, ()), *state.unfinished.get(call.fingerprint, ())):
+        step = state.steps[name]
+        if name not in busy and not _is_sibling(step, call, visit):
+            return Match(step)
+    return _from_earlier_entry(equals, visit, call)
+
+
+def _by_key(state: RunState, call: ToolCall, key: str) -> Step | None:
+    step = state.by_key.get((call.rules.tool, key))
+    if step is None or step.action.verdict in ("failed", "skipped"):
+        return None
+    if step.fingerprint != call.fingerprint:
+        raise KeyReused(f"{call.rules.tool} was not called: {step.name} has the key {key!r}, with other arguments")
+    return step
+
+
+def _worth_another_try(step: Step, visit: Visit) -> bool:
+    """A framework that retries under one call id means it, if the call it just saw had no effect."""
+    return step.name in visit.told and (step.action.verdict == "failed" or step.rules.read_only)
+
+
+def _is_sibling(step: Step, call: ToolCall, visit: Visit) -> bool:
+    """An equal call, made beside this one under its own call id, that has not been attempted."""
+    other_id = call.call_id is not None and bool(step.call_ids) and call.call_id not in step.call_ids
+    return other_id and step.added_in == visit.entry and step.action.verdict is None and not step.serial
+
+
+def _from_earlier_entry(equals: list[Step], visit: Visit, call: ToolCall) -> Match | None:
+    made: Step | None = None
+    for step in equals:
+        if step.added_in >= visit.entry:
+            break
+        action = step.action
+        refused_meanwhile = action.refusal in ("rejected", "expired") and step.touched_in >= visit.entry - 1
+        if refused_meanwhile and step.name not in visit.told:
+            return Match(step)
+        made_just_now = step.touched_in >= visit.entry and step.name in visit.told
+        if not made_just_now and (action.verdict == "succeeded" or (step.deferred and action.verdict is None)):
+            made = step
+    if made is None or call.rules.read_only or visit.replay is not None:
+        return None
+    return Match(made, ambiguous=True)

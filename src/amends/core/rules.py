@@ -1,0 +1,70 @@
+"""A step's rules as plain data. They are stored with the run, so that reading and deciding need no definitions."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+MAX_STEPS = 10_000
+MAX_VALUE_BYTES = 1 << 20
+PATIENCE = 10.0  # seconds; a longer wait parks the run
+REASK_AFTER = 300.0  # seconds before a worker puts an unanswered lookup again
+
+Kind = Literal["action", "compensation"]
+Choice = Literal["compensate", "skip", "ask"]
+
+
+class Compensability(StrEnum):
+    """How far a step's effect can be taken back."""
+
+    AUTOMATIC = "automatic"
+    CONDITIONAL = "conditional"
+    MITIGABLE = "mitigable"
+    IRREVERSIBLE = "irreversible"
+    READ_ONLY = "read_only"
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class CallRules(Frozen):
+    """How an action or a compensation is called."""
+
+    timeout: float | None = None
+    settle: float
+    idempotent: bool
+    key_lifetime: float | None = None
+    approval: bool
+    hooks: tuple[str, ...]
+    window: float | None = None
+    cost: str | None = None
+    takes: tuple[str, ...] | None = None  # a compensation's stored parameters, to show whoever approves it
+    needs_result: bool | None = None
+
+
+class Rules(Frozen):
+    """One tool, as a step or as a step's alternative."""
+
+    tool: str
+    compensability: Compensability
+    pivot: bool
+    priority: int
+    depends_on: tuple[str, ...]
+    on_failure: Choice | Literal["hook"]
+    on_unknown: Literal["ask", "compensate"]
+    corrects: bool
+    returns_nothing: bool
+    action: CallRules
+    compensation: CallRules | None = None
+    alternatives: tuple["Rules", ...] | None = None
+    uses: tuple[str, ...] | None = None  # earlier saga steps whose results fill its arguments
+
+    @property
+    def read_only(self) -> bool:
+        return self.compensability is Compensability.READ_ONLY
+
+    @property
+    def runs_alone(self) -> bool:
+        """In a parallel saga, what cannot be fully undone waits for all earlier steps, and later ones for it."""
+        return self.pivot or self.corrects or any(other.runs_alone for other in self.alternatives or ())

@@ -1,0 +1,170 @@
+"""One step of a run: an action, perhaps alternatives to it, and a compensation."""
+
+import hashlib
+from typing import Any
+
+from amends.core import events as ev
+from amends.core.call import CallState
+from amends.core.rules import Choice, Kind, Rules
+
+
+def derive_key(*parts: object) -> str:
+    """A stable key shaped like a version 4 UUID, which fits every provider's limits."""
+    digits = hashlib.sha256(repr(parts).encode()).hexdigest()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:32]}"
+
+
+class Step:
+    """`declared` holds the step's own rules; `rules` those of the tool in use, which may be an alternative."""
+
+    arguments: dict[str, Any] | None = None
+    snapshot: Any = None
+    external_id: str | None = None
+    compensation: CallState | None = None
+    replaced: tuple[CallState, ...] = ()  # actions that failed and gave way to an alternative
+    choice: Choice | None = None
+    serial = 0  # numbers the attempts of all its calls
+    first_serial = 1  # the first attempt of the action now in use
+    rounds = 0  # compensations that a late result made void
+    decisions = 0
+    at = 0.0  # the time of its latest event
+    revision = 0  # the position of its latest event
+    succeeded_seq = 0
+    next_on_target: "Step | None" = None  # the next step to succeed with the same external id
+
+    # In scopes only.
+    fingerprint = ""
+    call_ids: tuple[str, ...] = ()
+    deferred = False
+    forgiven = False  # its failure is no longer open
+    added_in = 0  # the entry that added it
+    touched_in = 0  # the latest entry during or after which it changed
+
+    def __init__(self, name: str, index: int, rules: Rules) -> None:
+        self.name = name
+        self.index = index
+        self.declared = self.rules = rules
+        self.action = CallState("action", rules.action)
+
+    @property
+    def option(self) -> int:
+        return len(self.replaced)
+
+    @property
+    def has_alternative(self) -> bool:
+        return self.option < len(self.declared.alternatives or ())
+
+    @property
+    def on_failure(self) -> str:
+        return self.choice or self.declared.on_failure
+
+    def call(self, kind: Kind) -> CallState:
+        if kind == "action":
+            return self.action
+        if self.compensation is None:
+            assert self.rules.compensation is not None
+            self.compensation = CallState(kind, self.rules.compensation)
+        return self.compensation
+
+    def default_key(self, nonce: str, kind: Kind) -> str:
+        if kind == "action":
+            return derive_key(nonce, self.name, self.option)
+        return derive_key(self.action.key, kind, self.rounds)
+
+    def compensation_arguments(self) -> dict[str, Any]:
+        known = {**(self.arguments or {}), "result": self.action.result, "snapshot": self.snapshot}
+        return {name: known[name] for name in self.call("compensation").rules.takes or () if name in known}
+
+    def apply(self, event: ev.StepEvent) -> None:
+        call = self.call(event.kind)
+        if isinstance(event, ev.Intent):
+            self.serial = event.attempt
+            call.begin(event)
+            if event.arguments is not None:
+                self.arguments = event.arguments
+            if event.snapshot is not None:
+                self.snapshot = event.snapshot
+        elif isinstance(event, ev.Outcome):
+            self._end(call, event)
+        elif isinstance(event, ev.LookedUp):
+            call.look(event)
+            self.external_id = event.external_id or self.external_id
+        elif isinstance(event, ev.Refused):
+            call.refuse(event.reason, event.error, event.at, event.retry_at)
+            if event.reason == "conflict":
+                call.seen, call.diff = event.seen, event.diff
+            if event.arguments is not None:
+                self.arguments = event.arguments
+        elif isinstance(event, ev.ApprovalRequested):
+            call.approval, call.approver, call.key, call.cost = event, None, event.key, event.cost
+            call.approvals += 1
+            if event.kind == "action":
+                self.arguments = event.arguments
+        elif isinstance(event, ev.ApprovalDecided):
+            self._decide(call, event)
+        elif isinstance(event, ev.Chose):
+            self._choose(event)
+        elif isinstance(event, ev.Resolved):
+            self._resolve(call, event)
+        elif isinstance(event, ev.Rejoined):
+            call.paused = False
+
+    def _end(self, call: CallState, outcome: ev.Outcome) -> None:
+        may_have_landed = outcome.outcome in ("succeeded", "unknown", "overdue")
+        if outcome.attempt < self.first_serial:
+            self.action.surplus |= may_have_landed  # an action that we replaced may stand beside its alternative
+            return
+        undoing = self.compensation
+        if may_have_landed and call is self.action and call.verdict is None and undoing and undoing.attempts:
+            # It was compensated in case it had happened, and may have landed after that.
+            if undoing.in_doubt:
+                call.surplus = True
+            else:
+                self.compensation = None
+                self.rounds += 1
+        call.end(outcome)
+        self.external_id = outcome.external_id or self.external_id
+
+    def _decide(self, call: CallState, event: ev.ApprovalDecided) -> None:
+        if event.verdict == "approved":
+            call.approver = event.by
+            return
+        message = "the approval expired" if event.verdict == "expired" else f"rejected by {event.by}"
+        call.approval = call.approver = None
+        call.refuse(event.verdict, ev.Fault(message=f"{message}: {event.note}" if event.note else message), event.at)
+
+    def _choose(self, event: ev.Chose) -> None:
+        if event.choice != "alternative":
+            self.choice = event.choice
+            return
+        self.rules = (self.declared.alternatives or ())[self.option]
+        self.replaced += (self.action,)
+        self.action = CallState("action", self.rules.action)
+        self.first_serial = self.serial + 1
+        self.snapshot = None
+        if not self.fingerprint:  # a scope's alternative is filled from the arguments of the call
+            self.arguments = None
+
+    def _resolve(self, call: CallState, event: ev.Resolved) -> None:
+        self.decisions += 1
+        if event.problem == "pivot":
+            return
+        if event.problem == "surplus":
+            call.surplus = False
+        elif event.decision == "leave":
+            call.left = True
+        elif event.decision == "did_not_happen":
+            call.fail(event.at)
+            call.error = ev.Fault(message=f"{event.by} found that it did not happen")
+        elif event.decision in ("happened", "compensated"):
+            missing = event.kind == "action" and event.result is None and not self.rules.returns_nothing
+            call.succeed(event.at, event.result, f"{event.by} gave no result" if missing else None, call.doubts)
+            call.by_hand, call.settles_at = True, 0.0
+        elif event.decision == "force":
+            call.forced += (call.refusal or "check",)
+            call.restart()
+        else:
+            call.restart()
+            call.approval = call.approver = self.choice = None
+            if event.result is not None:
+                self.action.result, self.action.unstored = event.result, None

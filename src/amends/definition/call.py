@@ -1,0 +1,76 @@
+"""One declared call, an action or a compensation: its function, its hooks, and how it is retried."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from amends.core.rules import CallRules
+from amends.definition.function import Function
+from amends.definition.options import seconds
+from amends.errors import DefinitionError
+
+DEFAULT_TIMEOUT = 30.0
+DEFAULT_ATTEMPTS = 6
+DEFAULT_SETTLE = 5.0
+
+
+class Call:
+    def __init__(self, where: str, function: Function, options: Mapping[str, Any], hooks: Mapping[str, Any]) -> None:
+        self.function = function
+        self.has_own_timeout = options.get("timeout") is not None
+        timeout = options.get("timeout", DEFAULT_TIMEOUT)
+        self.timeout = None if timeout is None else seconds(where, "timeout", timeout)
+        self.settle = seconds(where, "settle", options.get("settle", DEFAULT_SETTLE), zero=True)
+        idempotent = options.get("idempotent", False)
+        self.idempotent = bool(idempotent)
+        self.key_lifetime = None if isinstance(idempotent, bool) else seconds(where, "idempotent", idempotent)
+
+        self.retry = options.get("retry", DEFAULT_ATTEMPTS)
+        if not (hasattr(self.retry, "stop") or (type(self.retry) is int and self.retry >= 1)):
+            raise DefinitionError(
+                f"{where}: retry must be 1 or more attempts or a tenacity.Retrying, not {self.retry!r}"
+            )
+        fails_on = options.get("fails_on") or ()
+        self.fails_on: tuple[type, ...] = tuple(fails_on) if isinstance(fails_on, Collection) else (fails_on,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in self.fails_on):
+            raise DefinitionError(f"{where}: fails_on must be exception types, not {fails_on!r}")
+        classify = options.get("classify")
+        self.classify = None if classify is None else Function(classify, f"{where}: classify")
+
+        approval = options.get("approval", False)
+        self.always_asks = approval is True
+        named = {name: options.get(name) for name in ("verify", "lookup", "check")}
+        named |= {"approval": None if isinstance(approval, bool) else approval, **hooks}
+        self.hooks = {name: Function(fn, f"{where}: {name}") for name, fn in named.items() if fn is not None}
+
+    def rules(self, *more_hooks: str, **more: Any) -> CallRules:
+        return CallRules(
+            timeout=self.timeout,
+            settle=self.settle,
+            idempotent=self.idempotent,
+            key_lifetime=self.key_lifetime,
+            approval=self.always_asks,
+            hooks=(*more_hooks, *self.hooks),
+            **more,
+        )
+
+    def delay(self, key: str, tries: int, elapsed: float, error: BaseException | None) -> float | None:
+        """The wait after that many tries, or None if there is to be no other."""
+        if isinstance(self.retry, int):
+            return backoff(key, tries, self.retry)
+        from tenacity import RetryCallState
+
+        recorded = RetryCallState(self.retry, None, (), {})
+        error = error or TimeoutError()
+        recorded.set_exception((type(error), error, error.__traceback__))
+        recorded.attempt_number, recorded.start_time, recorded.outcome_timestamp = tries, 0.0, elapsed
+        recorded.upcoming_sleep = wait = max(0.0, float(self.retry.wait(recorded)))
+        return None if self.retry.stop(recorded) else wait
+
+
+def backoff(key: str, tries: int, most: int = DEFAULT_ATTEMPTS) -> float | None:
+    """Doubles from 0.25 s up to a minute. The jitter comes from the key, so that a schedule can be replayed."""
+    if tries >= most:
+        return None
+    jitter = hashlib.sha256(f"{key}:{tries}".encode()).digest()[0] / 1024
+    return min(60.0, 0.25 * 2.0 ** min(tries - 1, 8)) * (1 + jitter)

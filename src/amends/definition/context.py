@@ -1,0 +1,93 @@
+"""Where a decorated tool finds itself when it is called: in a scope, inside a step, or nowhere."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from amends.definition.values import untyped
+from amends.errors import NestedCall, NoActiveRun
+
+if TYPE_CHECKING:
+    from amends.definition.tool import Tool
+
+
+class Place(Protocol):
+    def call(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    async def acall(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class CallSite(NamedTuple):
+    id: str | None = None
+    proposal: bool = False
+
+
+place: ContextVar[Place | None] = ContextVar("amends.place", default=None)
+call_site: ContextVar[CallSite | None] = ContextVar("amends.call_site", default=None)
+
+
+class Current:
+    """The call in progress. In a lookup, `key` is that of the call being looked up."""
+
+    __slots__ = ("_context", "_deadline", "_wrapped", "attempt", "forced", "key", "run_id", "step")
+
+    def __init__(
+        self,
+        run_id: str,
+        step: str,
+        key: str,
+        attempt: int,
+        deadline: float | None = None,
+        context: Any = None,
+        forced: bool = False,
+        wrapped: Callable[..., Any] | None = None,
+    ) -> None:
+        self.run_id, self.step, self.key, self.attempt, self.forced = run_id, step, key, attempt, forced
+        self._deadline, self._context, self._wrapped = deadline, context, wrapped
+
+    @property
+    def deadline(self) -> datetime | None:
+        return None if self._deadline is None else datetime.fromtimestamp(self._deadline, UTC)
+
+    @property
+    def context(self) -> Any:
+        return untyped().load(self._context)
+
+    def __repr__(self) -> str:
+        return f"Current(run_id={self.run_id!r}, step={self.step!r}, key={self.key!r}, attempt={self.attempt})"
+
+    def call(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if tool.wrapper is self._wrapped:
+            self._wrapped = None  # the one call that this step stands for
+        elif not tool.read_only or tool.action.always_asks or "approval" in tool.action.hooks:
+            raise NestedCall(
+                f"{tool.name} was not called: from inside {self.step or 'a hook'} of run {self.run_id!r} it would"
+                " escape the ledger and its approvals. Make it a step of its own."
+            )
+        return tool.action.function.fn(*args, **kwargs)
+
+    async def acall(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return await self.call(tool, args, kwargs)
+
+
+def current() -> Current:
+    """The call that this action or hook is part of."""
+    here = place.get()
+    if not isinstance(here, Current):
+        raise NoActiveRun("current() works only inside an action or a hook; in a unit test, use amends.testing.bare()")
+    return here
+
+
+@contextmanager
+def tool_call(id: str | None, *, proposal: bool = False) -> Iterator[None]:
+    """Gives the framework's call id to the tool called inside, so that a resumed agent repeats nothing.
+
+    With `proposal`, the tool is not run: it raises `ApprovalRequired` if it would, and otherwise returns None.
+    """
+    token = call_site.set(CallSite(id, proposal))
+    try:
+        yield
+    finally:
+        call_site.reset(token)

@@ -1,0 +1,47 @@
+"""`@compensable`."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, Unpack, cast
+
+from amends.definition.context import Place, place
+from amends.definition.options import StepOptions, label
+from amends.definition.tool import Tool, tool_of
+from amends.errors import DefinitionError, NoActiveRun
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compensable(*misuse: None, name: str | None = None, **options: Unpack[StepOptions]) -> Callable[[F], F]:
+    """Makes a function a tool: in a scope each call is a step, and a saga takes these options with it."""
+    if misuse:
+        raise DefinitionError("@compensable needs its options, such as @compensable(compensate=cancel)")
+
+    def decorate(fn: F) -> F:
+        tool_name = label("a tool's name", getattr(fn, "__name__", None) if name is None else name)
+        if "#" in tool_name:
+            raise DefinitionError(f"tool {tool_name!r}: '#' numbers a tool's calls, so its name cannot hold one")
+        if tool_of(fn):
+            raise DefinitionError(f"tool {tool_name!r} is already decorated; give all its options at once")
+        tool = Tool(tool_name, f"tool {tool_name!r}", fn, options)
+
+        def here() -> Place:
+            if (found := place.get()) is None:
+                raise NoActiveRun(
+                    f"{tool_name} was not called: outside a run nothing would undo it. Call it inside"
+                    " `with orchestrator.scope():`; on another thread use scope.bind(), and in a unit test"
+                    " amends.testing.bare()."
+                )
+            return found
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return here().call(tool, args, kwargs)
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            return await here().acall(tool, args, kwargs)
+
+        tool.wrapper = wrapper = wraps(fn)(acall if tool.action.function.is_async else call)
+        wrapper.__dict__["__amends__"] = tool
+        return cast(F, wrapper)
+
+    return decorate

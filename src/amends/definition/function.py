@@ -1,0 +1,92 @@
+"""A user's function: its parameters, their types, and calling it by name."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+
+from amends.definition.values import Codec, codec_for
+from amends.errors import DefinitionError
+
+REQUIRED = inspect.Parameter.empty
+
+
+class Unresolved(DefinitionError):
+    """An annotation names something that is not defined, or not yet."""
+
+
+def is_async(fn: object) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+class Function:
+    def __init__(self, fn: Callable[..., Any], where: str) -> None:
+        if not callable(fn):
+            raise DefinitionError(f"{where} must be a function, not {fn!r}")
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise DefinitionError(f"{where} is a generator function, whose body a call would not run; return a list")
+        try:
+            self.signature = inspect.signature(fn)
+        except ValueError:
+            raise DefinitionError(f"{where} has no signature to fill by name; wrap it in a function") from None
+        self.fn, self.where, self.is_async = fn, where, is_async(fn)
+        every = self.signature.parameters.values()
+        self.defaults = {p.name: p.default for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in every)
+        self._positional = [p.name for p in every if p.kind is p.POSITIONAL_ONLY]
+        self._written = {p.name: p.annotation for p in every} | {"return": self.signature.return_annotation}
+        self._locals = _classes_in_scope() if any(isinstance(each, str) for each in self._written.values()) else {}
+        self._codecs: dict[str, Codec | None] = {}
+
+    def annotation(self, name: str) -> Any:
+        written = self._written.get(name, REQUIRED)
+        if written is REQUIRED:
+            return Any
+        origin = inspect.unwrap(self.fn.func if isinstance(self.fn, partial) else self.fn)
+        module = sys.modules.get(getattr(origin, "__module__", ""))
+        namespace = getattr(origin, "__globals__", None) or getattr(module, "__dict__", {})
+        try:
+            holder = SimpleNamespace(__annotations__={name: written})
+            return get_type_hints(holder, namespace, self._locals, include_extras=True)[name]
+        except (NameError, AttributeError, SyntaxError, TypeError) as error:
+            fix = "define or import it at run time"
+            raise Unresolved(f"{self.where}: cannot resolve the annotation of {name!r} ({error}); {fix}") from None
+
+    def codec(self, name: str) -> Codec | None:
+        """None if the annotation cannot be stored."""
+        if name not in self._codecs:
+            try:
+                self._codecs[name] = codec_for(self.annotation(name))
+            except PydanticUndefinedAnnotation as error:
+                raise Unresolved(f"{self.where}: the type of {name!r} is incomplete ({error.message})") from None
+            except PydanticUserError:
+                self._codecs[name] = None
+        return self._codecs[name]
+
+    def codec_or(self, name: str, other: Codec) -> Codec:
+        """The parameter's own type if it states one that can be stored, else that of the value's source."""
+        try:
+            own = self.codec(name)
+        except Unresolved:
+            return other
+        return other if own is None or own.annotation in (Any, object) else own
+
+    def bind(self, values: Mapping[str, Any]) -> Callable[[], Any]:
+        if not self._positional:
+            return partial(self.fn, **values)
+        keywords = dict(values)
+        return partial(self.fn, *[keywords.pop(name, self.defaults[name]) for name in self._positional], **keywords)
+
+
+def _classes_in_scope() -> dict[str, Any]:
+    """Classes local to the code that is declaring a step, which its string annotations may name."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("amends.definition"):
+        frame = frame.f_back
+    if frame is None or frame.f_locals is frame.f_globals:
+        return {}
+    return {name: value for name, value in frame.f_locals.items() if isinstance(value, type)}

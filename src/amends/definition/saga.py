@@ -1,0 +1,230 @@
+"""`Saga`: steps chosen beforehand, and where each one's arguments come from."""
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any, Unpack
+
+from pydantic import BaseModel, ValidationError
+
+from amends.core.rules import MAX_STEPS, Rules
+from amends.definition import options as checks
+from amends.definition.function import REQUIRED, Function, Unresolved
+from amends.definition.options import Duration, StepOptions
+from amends.definition.tool import SELF, Tool, tool_of
+from amends.definition.values import Codec, Unstorable, codec_for, describe_invalid, untyped
+from amends.errors import DefinitionError, InvalidInput
+
+_extending = threading.Lock()
+
+
+class Saga:
+    """Immutable: `step` returns a new saga. One saga serves any number of runs and threads."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        input: type[BaseModel] | None = None,
+        version: int = 1,
+        parallel: bool = False,
+        deadline: Duration | None = None,
+    ) -> None:
+        self.name = checks.label("a saga's name", name)
+        where = f"saga {name!r}"
+        if input is not None and not (isinstance(input, type) and issubclass(input, BaseModel)):
+            raise DefinitionError(f"{where}: input must be a pydantic model class, not {input!r}")
+        self.input = input
+        self.version: int = checks.of_type(where, "version", version, int)
+        self.parallel: bool = checks.of_type(where, "parallel", parallel, bool)
+        self.deadline = None if deadline is None else checks.seconds(where, "deadline", deadline)
+        # Sagas that extend one another share one dict, each seeing its first `_count` steps, so building is linear.
+        self._shared: dict[str, tuple[int, Tool]] = {}
+        self._count = 0
+        self._implied_pivot: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Saga({self.name!r}, version={self.version}, steps={list(self.tools)})"
+
+    def step(self, name: str, run: Callable[..., Any], **options: Unpack[StepOptions]) -> "Saga":
+        """Adds a step. A decorated tool brings its options, and keywords override them."""
+        where = f"step {checks.label('the name of a step', name)!r} of saga {self.name!r}"
+        if self._earlier(name):
+            raise DefinitionError(f"{where}: that name is already taken; choose another")
+        if self._count >= MAX_STEPS:
+            raise DefinitionError(f"{where}: a run has at most {MAX_STEPS:,} steps; split the saga")
+        if options.get("defer"):
+            raise DefinitionError(f"{where}: defer is for scopes; in a saga, put the step last")
+        tool = self._tool(name, where, run, options)
+        if self._implied_pivot and tool.undo and not tool.corrects:
+            raise DefinitionError(
+                f"{where} could never be compensated, because {self._implied_pivot!r} before it cannot be undone."
+                f" Move it earlier, or give {self._implied_pivot!r} pivot=True if that is what you mean"
+            )
+        with suppress(Unresolved):
+            self._check_fillable(tool, self._count, None if self.input is None else self.input.model_fields)
+
+        extended = copy.copy(self)
+        extended.__dict__ = {key: value for key, value in vars(self).items() if not hasattr(Saga, key)}  # no caches
+        with _extending:
+            if len(self._shared) != self._count:
+                extended._shared = dict(islice(self._shared.items(), self._count))
+            extended._shared[name] = self._count, tool
+        extended._count += 1
+        if any(each.pivot for each in (tool, *tool.alternatives)):
+            extended._implied_pivot = None if tool.options.get("pivot") else name
+        return extended
+
+    def _tool(self, name: str, where: str, run: Callable[..., Any], options: Mapping[str, Any]) -> Tool:
+        if decorated := tool_of(run):
+            inherited = dict(decorated.options)
+            if "compensate" in options or "correct" in options:
+                inherited |= {"compensate": None, "correct": None}
+            tool = Tool(decorated.name, where, decorated.action.function.fn, {**inherited, **options})
+            tool.owner, tool.inner = decorated.owner, decorated.inner
+        else:
+            tool = Tool(f"{self.name}/{name}", where, run, options)
+        tool.alternatives = tuple(map(copy.copy, tool.alternatives))
+        for other in tool.alternatives:
+            other.owner = tool.owner if other.owner is None else other.owner
+        if "depends_on" in options:
+            for earlier in tool.depends_on:
+                if not self._earlier(earlier):
+                    choices = ", ".join(self.tools) or "none"
+                    raise DefinitionError(f"{where}: depends_on names {earlier!r}; the earlier steps are: {choices}")
+        elif tool.depends_on:  # a decorator names tools
+            named = tool.depends_on
+            tool.depends_on = tuple(step for step, each in self.tools.items() if step in named or each.name in named)
+        return tool
+
+    def _earlier(self, name: str, than: int | None = None) -> Tool | None:
+        index, tool = self._shared.get(name, (MAX_STEPS, None))
+        return tool if index < (self._count if than is None else than) else None
+
+    @cached_property
+    def tools(self) -> Mapping[str, Tool]:
+        with _extending:
+            return {name: tool for name, (_, tool) in islice(self._shared.items(), self._count)}
+
+    @staticmethod
+    def _wanted(tool: Tool) -> Iterator[tuple[Function, str]]:
+        """The parameters that are filled from the input or from earlier results."""
+        if tool.args is not None:
+            yield from ((tool.args, name) for name in tool.args.defaults)
+            return
+        for each in (tool, *tool.alternatives):
+            yield from ((each.action.function, name) for name in each.parameters if name not in each.unrecorded)
+
+    def _check_fillable(self, tool: Tool, index: int, fields: Collection[str] | None) -> None:
+        for function, name in self._wanted(tool) if fields is not None else ():
+            if function.defaults[name] is REQUIRED and name not in (fields or ()) and not self._earlier(name, index):
+                choices = ", ".join([*islice(self.tools, index), *(fields or ())]) or "nothing"
+                raise InvalidInput(
+                    f"{function.where} needs {name!r}, which is no input field or earlier step. It can name: {choices}."
+                    " Add it to the input, rename it, or give it a default"
+                )
+
+    def source_codec(self, name: str, step: str) -> Codec:
+        """The type of the value that fills a parameter of that name, as its source declares it."""
+        if earlier := self._earlier(name, self._shared[step][0]):
+            same = all(
+                other.result_codec.annotation == earlier.result_codec.annotation for other in earlier.alternatives
+            )
+            return earlier.result_codec if same else untyped()
+        return self._field_codecs.get(name) or untyped()
+
+    @cached_property
+    def _field_codecs(self) -> dict[str, Codec]:
+        fields = self.input.model_fields if self.input else {}
+        try:
+            return {name: codec_for(field.annotation) for name, field in fields.items()}
+        except TypeError as error:
+            raise DefinitionError(f"saga {self.name!r}: its input has a field that cannot be stored: {error}") from None
+
+    @cached_property
+    def rules(self) -> dict[str, Rules]:
+        if not self._count:
+            raise DefinitionError(f"saga {self.name!r} has no steps; `step` returns a new saga, so keep its result")
+        rules = {}
+        for index, (step, tool) in enumerate(self.tools.items()):
+            wanted = [name for _, name in self._wanted(tool)]
+            for each in (tool, *tool.alternatives) if tool.args is None else ():
+                each.inherited = {name: self.source_codec(name, step) for name in wanted}
+            uses = tuple(dict.fromkeys(name for name in wanted if self._earlier(name, index)))
+            rules[step] = tool.rules(
+                fills_arguments=bool(wanted or tool.args),
+                depends_on=tuple(dict.fromkeys((*tool.depends_on, *uses))),
+                uses=uses or None,
+            )
+        return rules
+
+    @cached_property
+    def _needs(self) -> list[tuple[Tool, list[str]]]:
+        needs = []
+        for tool in (each for step in self.tools.values() for each in (step, *step.alternatives)):
+            required = {name for name, default in tool.parameters.items() if default is REQUIRED}
+            hooks_self = (name for name in tool.named_by_hooks if name in SELF)
+            if names := [*sorted(tool.unrecorded & (required | tool.named_by_hooks)), *hooks_self]:
+                needs.append((tool, names))
+        return needs
+
+    def check_provided(self, provided: Collection[str]) -> None:
+        _ = self.rules
+        for tool, names in self._needs:
+            tool.check_provided(names, provided)
+
+    @cached_property
+    def _readers(self) -> list[tuple[int, Tool, Function, str, Codec]]:
+        """Every parameter that the input may fill."""
+        return [
+            (index, tool, function, name, function.codec_or(name, self._field_codecs.get(name) or untyped()))
+            for index, tool in enumerate(self.tools.values())
+            for function, name in self._wanted(tool)
+            if not self._earlier(name, index)
+        ]
+
+    def store_input(self, given: object) -> tuple[dict[str, Any], set[str]]:
+        """The input's stored form, checked against every step, and the fields that a factory made up."""
+        fields, generated = self._fields(given)
+        stored = {}
+        for name, value in fields.items():
+            try:
+                stored[name] = (self._field_codecs.get(name) or untyped()).dump(untyped().validate(value))
+            except Unstorable as error:
+                fix = "; pass secrets and clients with unrecorded= and provide=" if "MiB" not in str(error) else ""
+                raise InvalidInput(f"saga {self.name!r}: the input {name!r} cannot be stored: {error}{fix}") from None
+        checked: set[tuple[str, Codec]] = set()
+        for index, tool, function, name, codec in self._readers:
+            if name not in stored:
+                if function.defaults[name] is REQUIRED:
+                    self._check_fillable(tool, index, stored)
+            elif (name, codec) not in checked:
+                checked.add((name, codec))
+                try:
+                    if codec.annotation is bytes:  # text would otherwise be read as base64
+                        stored[name] = codec.store(fields[name])
+                    codec.load(stored[name])
+                except Unstorable as error:
+                    raise InvalidInput(f"{function.where}: the input {name!r} is refused: {error}") from None
+        return stored, generated
+
+    def _fields(self, given: object) -> tuple[Mapping[str, Any], set[str]]:
+        if dataclasses.is_dataclass(given) and not isinstance(given, type):
+            given = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+        if self.input is not None:
+            try:
+                given = self.input.model_validate({} if given is None else given)
+            except ValidationError as error:
+                raise InvalidInput(f"saga {self.name!r}: its input is refused: {describe_invalid(error)}") from None
+        if isinstance(given, BaseModel):
+            made = {name for name, field in type(given).model_fields.items() if field.default_factory}
+            return dict(given), made - given.model_fields_set
+        if given is None or (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+            return given or {}, set()
+        raise InvalidInput(
+            f"saga {self.name!r}: the input must map field names to values, not be a {type(given).__name__}"
+        )

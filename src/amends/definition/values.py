@@ -1,0 +1,112 @@
+"""Values to their stored form, JSON data, and back."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from amends.core.rules import MAX_VALUE_BYTES
+
+SECRETS = (SecretStr, SecretBytes, Secret)
+_STORED = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
+_NESTING = 8  # an event holds its values a few levels down, and must still parse
+
+
+class Unstorable(Exception):
+    """Says why, without quoting the value."""
+
+
+class Codec:
+    """Raises pydantic's own errors if the annotation has no schema."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self._boxed = tuple[annotation]  # in a box, dataclasses take our config too
+        self._stored: TypeAdapter[tuple[Any]] = TypeAdapter(self._boxed, config=_STORED)
+        self._stored.rebuild(raise_errors=True)
+
+    @cached_property
+    def _live(self) -> TypeAdapter[tuple[Any]]:
+        return TypeAdapter(self._boxed)
+
+    def validate(self, value: Any) -> Any:
+        if isinstance(value, Iterator):
+            raise Unstorable("it is an iterator; make it a list")
+        try:
+            return value if self.annotation is Any else self._live.validate_python((value,))[0]
+        except Exception as error:
+            raise Unstorable(_explain(error)) from None
+
+    def dump(self, value: Any) -> Any:
+        """The stored form of a valid value, once it is sure to load again."""
+        if value is None:
+            return None
+        if isinstance(value, str | bytes) and len(value) > MAX_VALUE_BYTES:
+            raise Unstorable("it is over the limit of 1 MiB")
+        try:
+            text = self._stored.dump_json((value,), by_alias=True, round_trip=True, warnings=False)
+            if len(text) - len(b"[]") > MAX_VALUE_BYTES:
+                raise Unstorable("it is over the limit of 1 MiB")
+            if b"**********" in text and _holds_secret(self._stored.dump_python((value,), warnings=False)):
+                raise Unstorable("it holds a secret")
+            if self.annotation is not Any:
+                self._stored.validate_json(text)
+            stored = from_json(b"[" * _NESTING + text + b"]" * _NESTING)
+        except Exception as error:
+            raise Unstorable(_explain(error)) from None
+        for _ in range(_NESTING + 1):
+            stored = stored[0]
+        return stored
+
+    def store(self, value: Any) -> Any:
+        return self.dump(self.validate(value))
+
+    def load(self, stored: Any) -> Any:
+        """A fresh copy each time, so that nobody can change what another sees."""
+        if self.annotation is Any and not isinstance(stored, dict | list):
+            return stored
+        try:
+            return self._stored.validate_json(to_json((stored,)))[0]
+        except Exception as error:
+            raise Unstorable(_explain(error)) from None
+
+
+_of_class = lru_cache(maxsize=256)(Codec)
+
+
+def codec_for(annotation: Any) -> Codec:
+    return _of_class(annotation) if isinstance(annotation, type) else Codec(annotation)
+
+
+def untyped() -> Codec:
+    return _of_class(Any)
+
+
+def is_secret(annotation: Any) -> bool:
+    """True of a secret type, optional or annotated; not of something that merely holds one."""
+    origin = get_origin(annotation)
+    if isinstance(origin or annotation, type) and issubclass(origin or annotation, SECRETS):
+        return True
+    parts = get_args(annotation)
+    return (origin is Annotated or type(None) in parts) and any(map(is_secret, parts))
+
+
+def _holds_secret(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _holds_secret([*value, *value.values()])
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(_holds_secret, value))
+    return isinstance(value, SECRETS)
+
+
+def _explain(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    return describe_invalid(error, skip=1)
+
+
+def describe_invalid(error: ValidationError, skip: int = 0) -> str:
+    found = ((".".join(map(str, each["loc"][skip:])), each["msg"]) for each in error.errors(include_input=False)[:5])
+    return "; ".join(f"{place}: {message}" if place else message for place, message in found)

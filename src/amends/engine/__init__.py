@@ -1,0 +1,1 @@
+"""The procedures, as generators that yield requests for a driver to serve."""

@@ -1,0 +1,182 @@
+"""Driving a run until nothing more can be done now."""
+
+from collections.abc import Callable, Container
+from contextlib import suppress
+
+from amends.core import events as ev
+from amends.core.agenda import Agenda
+from amends.core.moves import Move, event_without_call, next_move
+from amends.core.rules import PATIENCE
+from amends.core.step import Step
+from amends.core.verdicts import (
+    deadline_in_force,
+    events_when_cut_off,
+    pending_approvals,
+    unanswered_lookups,
+    unnoticed,
+)
+from amends.engine.attempt import attempt, await_detached, give_up_for_lost, look_up
+from amends.engine.hooks import Stale, ask, invocation
+from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn
+from amends.engine.run import Run
+
+MAX_PARALLEL = 64
+_MOST_INLINE_APPROVALS = 5  # a fee that rises with every look would otherwise be asked about for ever
+_STILL_RUNNING = ev.Fault(message="it is still running")
+
+
+def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> Procedure[None]:
+    """Ends with everything stored, and the lease released unless a call is still running."""
+    if ask_again:
+        yield from _ask_lookups_again(run, before=float("inf"))
+    while True:
+        run.check()
+        run.emit_follow_ups()
+        step = run.agenda.current().first(run.now, run.busy)
+        if step is not None and (move := run.agenda.moving[step.name]).at - run.now <= patience:
+            if not run.state.start.parallel:
+                yield from make_move(run, step, move)
+                continue
+            level = run.agenda.level(step.name)
+            if len(run.busy) < MAX_PARALLEL and all(level <= other for other in run.busy.values()):
+                run.busy[step.name] = level
+                yield Spawn(_work_beside(run, step.name, move))
+                continue
+        if run.busy:
+            yield from run.wait(_future(deadline_in_force(run.agenda), run.now))
+            continue
+        changes = run.changes
+        if run.agenda.timed or run.agenda.stuck:
+            yield from _ask_lookups_again(run, before=run.now)
+            for request in pending_approvals(run.agenda):
+                yield from ask_approver(run, request)
+        if run.changes == changes:
+            yield from notify(run)
+            changes = run.changes
+            yield from run.commit(Commit(verify=True, release=not run.detached))
+            if run.changes == changes or run.released:
+                return
+
+
+def make_move(run: Run, step: Step, move: Move) -> Procedure[None]:
+    call = step.call(move.kind)
+    try:
+        if move.at > run.now and move.what != "approval":
+            deadline = _future(deadline_in_force(run.agenda), run.now) if run.state.deadline else None
+            yield from run.wait(min(move.at, deadline or move.at))
+        elif move.what == "attempt":
+            yield from attempt(run, step, call)
+            if run.settings.has_approver and call.approval is not None:
+                yield from ask_approver(run, call.approval)
+        elif move.what == "lookup":
+            yield from look_up(run, step, call)
+        elif move.what == "choose":
+            reply = yield from ask(run, step, invocation(run, step, call, "on_failure"))
+            run.emit(ev.Chose(at=run.now, step=step.name, choice=reply.value or "ask"))  # a broken hook asks a person
+        elif event := event_without_call(step, move, run.now):
+            run.emit(event)
+        elif (step.name, move.kind) not in run.detached:
+            yield from give_up_for_lost(run, step.name, move.kind)
+        elif move.what == "running":
+            yield from await_detached(run, step, call)
+        elif run.now < call.settles_at:
+            yield from run.wait(call.settles_at)
+        else:
+            run.emit(ev.Refused(at=run.now, step=step.name, kind=move.kind, reason="overdue", error=_STILL_RUNNING))
+    except Stale:
+        return
+
+
+def can_move_soon(move: Move, now: float) -> bool:
+    if move.what == "approval":
+        return move.at <= now
+    return move.what not in ("done", "held", "paused", "stuck") and move.at - now <= PATIENCE
+
+
+def _work_beside(run: Run, name: str, first: Move) -> Procedure[None]:
+    try:
+        while can_move_soon(move := next_move(run.state, run.state.steps[name]), run.now) and move.kind == first.kind:
+            run.check()
+            if name not in run.agenda.current().moving:
+                break
+            yield from make_move(run, run.state.steps[name], move)
+    except BaseException as error:
+        run.stop(error)
+    finally:
+        del run.busy[name]
+        run.agenda.current().offer(name)
+        run.touch()
+
+
+def _future(time: float | None, now: float) -> float | None:
+    return time if time is not None and time > now else None
+
+
+def _ask_lookups_again(run: Run, before: float) -> Procedure[None]:
+    with suppress(Stale):
+        for step, move in unanswered_lookups(run.agenda):
+            if move.at <= before:
+                yield from look_up(run, step, step.call(move.kind))
+
+
+def ask_approver(run: Run, request: ev.ApprovalRequested) -> Procedure[None]:
+    def pending() -> bool:
+        move = next_move(run.state, run.state.steps[request.step])
+        call = run.state.steps[request.step].call(request.kind)
+        return move.what == "approval" and call.approval == request and run.now < request.expires_at
+
+    if not run.settings.has_approver or request.id in run.asked:
+        return
+    yield from run.commit()
+    if pending() and run.state.steps[request.step].call(request.kind).approvals <= _MOST_INLINE_APPROVALS:
+        run.check()
+        run.asked.add(request.id)
+        reply: Reply = yield Invoke("approver", request.step, kind=request.kind, subject=request)
+        if reply.value is not None and pending():
+            run.emit(
+                ev.ApprovalDecided(
+                    at=run.now,
+                    step=request.step,
+                    kind=request.kind,
+                    id=request.id,
+                    verdict="approved" if reply.value else "rejected",
+                    by="approver",
+                )
+            )
+
+
+def notify(run: Run) -> Procedure[None]:
+    """Tells `on_attention` first and records that afterwards, so a crash can only repeat the telling."""
+    if not run.settings.has_on_attention or set(unnoticed(run.agenda)) <= run.asked_for_attention:
+        return
+    yield from run.commit()
+    if needs := unnoticed(run.agenda):
+        run.asked_for_attention.update(needs)
+        reply: Reply = yield Invoke("on_attention")
+        if reply.ending == "succeeded":
+            run.emit(ev.Noticed(at=run.now, needs=tuple(needs)), fact=True)
+
+
+def take_over(run: Run, dead: Container[str]) -> Procedure[None]:
+    """Gives up the attempts of former owners."""
+    while lost := [call for call in run.state.in_flight if call not in run.detached and call[0] not in run.busy]:
+        with suppress(Stale):
+            yield from give_up_for_lost(run, *lost[0], dead)
+
+
+def cut_off(run: Run, reason: str) -> None:
+    """The caller was cancelled, or has died."""
+    for event in events_when_cut_off(run.state, run.now, run.settings.approval_ttl, reason):
+        run.emit(event, fact=True)
+
+
+def decide(run: Run, decision: Callable[[Agenda, float], list[ev.Event]]) -> Procedure[None]:
+    """Records a person's decision and what follows from it without a call. Whoever writes first wins."""
+    while True:
+        rebases = run.rebases
+        for event in decision(run.agenda, run.now):
+            run.emit(event)
+        run.emit_follow_ups()
+        yield from run.commit()
+        if run.rebases == rebases:
+            return

@@ -1,0 +1,85 @@
+"""What a procedure can ask of its driver.
+
+A driver resumes one procedure of a run at a time, having set `run.now`. It throws interrupts into the procedure.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from amends.core.events import Ending, Fault
+from amends.core.rules import Kind
+
+Hook = Literal[
+    "attempt", "backoff", "arguments", "idempotency_key", "cost", "approval", "snapshot", "reread", "check", "lookup",
+    "on_failure", "policy", "approver", "on_attention", "on_event",
+]  # fmt: skip
+
+
+class Commit(NamedTuple):
+    """Make `run.pending` durable. If someone else wrote first, call `run.rebase` and store what is left.
+
+    With `verify`, write even if nothing is pending, to learn of others' events and prove the lease.
+    With `release`, give the lease up too and set `run.released`, unless someone else wrote first.
+    """
+
+    verify: bool = False
+    release: bool = False
+
+
+class Wait(NamedTuple):
+    """Resume at `until`, or as soon as `run.changes` differs from `seen`."""
+
+    until: float | None
+    seen: int
+
+
+class Spawn(NamedTuple):
+    """Drive another procedure of the same run, beside this one."""
+
+    procedure: "Procedure[None]"
+
+
+@dataclass(slots=True)
+class Reply:
+    """How user code ended. `live` and `exception` are for the caller in this process; the rest is data."""
+
+    ending: Ending | Literal["absent"]  # a lookup that found no trace
+    value: Any = None
+    unstored: str | None = None
+    external_id: str | None = None
+    error: Fault | None = None
+    delay: float | None = None  # before the next try; None if there is to be none
+    live: Any = None
+    exception: BaseException | None = None
+
+
+@dataclass(slots=True)
+class Invoke:
+    """Run user code, given only stored values. The answer is a `Reply`.
+
+    A driver that stops waiting for an attempt adds it to `run.detached` and answers `overdue`, or throws.
+    When the attempt ends, the driver removes it again and passes its reply to `late`.
+    """
+
+    hook: Hook
+    step: str = ""
+    tool: str = ""  # the step's own tool, even when `option` picks an alternative
+    option: int = 0
+    kind: Kind = "action"
+    key: str = ""
+    attempt: int = 0
+    tries: int = 0
+    started_at: float | None = None
+    arguments: dict[str, Any] | None = None
+    result: Any = None
+    snapshot: Any = None
+    error: Fault | None = None
+    forced: bool = False
+    subject: Any = None  # whatever else this hook is about
+    late: Callable[[Reply], None] | None = None
+
+
+Request = Commit | Wait | Spawn | Invoke
+T = TypeVar("T")
+Procedure = Generator[Request, Any, T]

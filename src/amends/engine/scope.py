@@ -1,0 +1,179 @@
+"""A scope's tool calls, and the way out of it."""
+
+from collections.abc import Callable, Container
+from contextlib import suppress
+
+from amends.core import events as ev
+from amends.core.matching import Match, ToolCall, Visit, match
+from amends.core.moves import Move, next_move
+from amends.core.rules import MAX_STEPS
+from amends.core.step import Step
+from amends.core.verdicts import exit_events, follow_up
+from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify, take_over
+from amends.engine.gates import Gates, Shut
+from amends.engine.hooks import Stale
+from amends.engine.requests import Commit, Invoke, Procedure, Reply
+from amends.engine.run import Run
+from amends.errors import InvalidInput, RunClosed
+
+_CANCELLED = ev.Fault(message="the call was cancelled")
+
+
+def begin(run: Run) -> Procedure[None]:
+    yield from run.commit()
+    run.check()
+
+
+def come_back(run: Run, dead: Container[str], deadline: float | None) -> Procedure[None]:
+    """Enters a scope again, unless it has waited past its deadline."""
+    yield from take_over(run, dead)
+    overdue = run.state.phase == "waiting" and run.now >= (run.state.waits_until or 0.0)
+    if overdue and (ending := follow_up(run.agenda, run.now)):
+        run.emit(ending, fact=True)
+    run.emit(ev.Entered(at=run.now, deadline=deadline), fact=True)
+    yield from begin(run)
+
+
+def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], None]) -> Procedure[Match]:
+    """Takes one call as far as it can go now. Whatever became of it is durable on return."""
+    if visit.over:
+        raise RunClosed(f"{call.rules.tool} was not called: the scope of run {run.id!r} has ended. Do not retry.")
+    visit.calls += 1
+    try:
+        found = yield from _find_or_add(run, visit, call)
+        if not found.ambiguous:
+            matched(found.step)
+        if not (found.ambiguous or found.step.deferred or run.released):
+            yield from _work_on(run, visit, call, found.step.name)
+        yield from run.commit()
+        step = run.state.steps[found.step.name]
+        if not (found.ambiguous or call.proposal):
+            visit.counted[call.fingerprint] += 1
+            if step.action.verdict is not None:
+                visit.told.add(step.name)
+                visit.owed.get(call.fingerprint, {}).pop(step.name, None)
+        return Match(step, found.ambiguous)
+    finally:
+        visit.calls -= 1
+        run.touch()
+
+
+def closed_because(run: Run) -> str | None:
+    state = run.state
+    if state.stopped is not None:
+        return f"has stopped, because {state.stopped.reason}"
+    if state.phase != "open":
+        return "has ended"
+    return "is past its deadline" if state.deadline is not None and run.now >= state.deadline else None
+
+
+def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
+    tool, key = call.rules.tool, None
+    run.check()
+    if "idempotency_key" in call.rules.action.hooks:
+        reply: Reply = yield Invoke("idempotency_key", tool, tool, arguments=call.arguments)
+        if reply.ending != "succeeded":
+            cause = reply.error.message if reply.error else ""
+            raise InvalidInput(f"{tool} was not called: its idempotency_key failed: {cause}") from reply.exception
+        key = reply.value
+    while (found := match(run.state, visit, call, key, run.busy)) and found.step.name in run.busy:
+        yield from run.wait()
+    state = run.state
+    reason = closed_because(run)
+    if reason and (found is None or found.ambiguous or state.stopped):
+        if state.phase == "open" and state.start.atomic and not state.stopped:
+            run.emit(ev.TurnedBack(at=run.now, reason="its deadline passed"), fact=True)
+        raise RunClosed(f"{tool} was not called: run {run.id!r} {reason}. Do not retry; tell the user.")
+    if found is not None:
+        new_id = call.call_id is not None and call.call_id not in found.step.call_ids
+        if not (found.ambiguous or run.released) and (new_id or found.step.action.paused):
+            run.emit(ev.Rejoined(at=run.now, step=found.step.name, call_id=call.call_id), fact=True)
+        return found
+    if len(state.steps) >= MAX_STEPS:
+        raise InvalidInput(f"{tool} was not called: run {run.id!r} has reached the limit of {MAX_STEPS:,} steps")
+    earlier = state.calls_of.get(tool, 0)
+    added = ev.StepAdded(
+        at=run.now,
+        step=f"{tool}#{earlier + 1}" if earlier else tool,
+        tool=tool,
+        rules=None if state.tools.get(tool) == call.rules else call.rules,
+        arguments=call.arguments,
+        fingerprint=call.fingerprint,
+        call_id=call.call_id,
+        key=key,
+        deferred=call.deferred,
+    )
+    run.emit(added, fact=True)
+    return Match(state.steps[added.step])
+
+
+def _work_on(run: Run, visit: Visit, call: ToolCall, name: str) -> Procedure[None]:
+    action = run.state.steps[name].action
+    if action.verdict is not None:
+        return
+    visit.owed.setdefault(call.fingerprint, {})[name] = None
+    run.busy[name] = (0, 0)
+    try:
+        if action.awaits_approval or action.in_doubt:
+            yield from run.commit(Commit(verify=True))  # a person may have answered from elsewhere
+            if action.approval is not None:
+                yield from ask_approver(run, action.approval)
+        while can_move_soon(move := _move_of(run, name), run.now) and move.kind == "action":
+            run.check()
+            step = run.state.steps[name]
+            if move.what == "attempt" and call.proposal:
+                if (yield from _propose(run, step)):
+                    break
+            elif move.what == "attempt" and step.rules.pivot and _others_in_flight(run, step):
+                yield from run.wait()
+            else:
+                yield from make_move(run, step, move)
+        if move.what in ("approval", "stuck"):
+            yield from notify(run)
+    except BaseException:
+        action = run.state.steps[name].action if name in run.state.steps else action
+        if run.halt is None and action.verdict is None and not action.awaits_approval:
+            run.emit(ev.Refused(at=run.now, step=name, reason="cancelled", error=_CANCELLED), fact=True)
+        raise
+    finally:
+        del run.busy[name]
+
+
+def _move_of(run: Run, name: str) -> Move:
+    run.check()
+    return next_move(run.state, run.state.steps[name])
+
+
+def _propose(run: Run, step: Step) -> Procedure[bool]:
+    """True if the call could be made now, with no approval or with the one that it has."""
+    with suppress(Shut, Stale):
+        yield from Gates(run, step, step.action).until_approval()
+        return True
+    if step.action.approval is not None:
+        yield from ask_approver(run, step.action.approval)
+    return False
+
+
+def _others_in_flight(run: Run, pivot: Step) -> bool:
+    """Of two pivots, the earlier goes first."""
+    others = (run.state.steps[name] for name in run.busy if name != pivot.name)
+    return any(other.action.running or not (other.rules.pivot and other.index > pivot.index) for other in others)
+
+
+def await_calls(run: Run, visit: Visit) -> Procedure[None]:
+    visit.over = True
+    while visit.calls:
+        yield from run.wait()
+
+
+def leave(run: Run, visit: Visit, error: str | None) -> Procedure[None]:
+    yield from await_calls(run, visit)
+    run.check()
+    if run.state.phase == "open":
+        ttl = run.settings.approval_ttl
+        if run.state.unfinished:
+            yield from run.commit(Commit(verify=True))  # an approval may have been refused from elsewhere
+        for event in exit_events(run.state, run.now, ttl, suspended=visit.suspended, error=error):
+            run.emit(event, fact=True)
+    if not run.released:
+        yield from drive(run)

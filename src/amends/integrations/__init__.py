@@ -1,0 +1,1 @@
+"""Optional adapters. Each module imports only its own framework."""

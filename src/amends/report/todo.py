@@ -1,0 +1,129 @@
+"""What a person must do about a run, with the command for each choice."""
+
+import shlex
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from amends.core import events as ev
+from amends.core.agenda import Agenda
+from amends.core.decisions import fitting
+from amends.core.moves import Move
+from amends.core.rules import Compensability
+from amends.core.state import RunState
+from amends.core.step import Step
+from amends.core.verdicts import due, pending_approvals, problems
+from amends.report.model import Approval, Todo
+from amends.report.text import approval_text, when
+
+
+def command(ledger: str | None, verb: str, *words: str) -> str:
+    options = ["--ledger", ledger] if ledger else []
+    end_of_options = ["--"] if any(word.startswith("-") for word in words) else []
+    return " ".join(map(_quote, ["amends", verb, *options, *end_of_options, *words]))
+
+
+def _quote(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # Control characters are spelled out, so that the line is safe to print and can be pasted into bash or zsh.
+    spelled = (
+        c if c.isprintable() and c not in "'\\!" else "".join(f"\\x{byte:02x}" for byte in c.encode()) for c in word
+    )
+    return f"$'{''.join(spelled)}'"
+
+
+def approval_of(state: RunState, request: ev.ApprovalRequested) -> Approval:
+    rules = state.steps[request.step].rules
+    return Approval.model_validate(
+        {
+            **request.model_dump(include={"id", "step", "kind", "arguments", "cost", "expires_at"}),
+            "run_id": state.id,
+            "tool": rules.tool,
+            "context": state.start.context,
+            "irreversible": request.kind == "action" and rules.compensability is Compensability.IRREVERSIBLE,
+        }
+    )
+
+
+def todos(agenda: Agenda, now: float, ledger: str | None) -> list[Todo]:
+    state = agenda.state
+    found = []
+    for request in pending_approvals(agenda):
+        if request.expires_at > now:
+            approval = approval_of(state, request)
+            commands = {verb: command(ledger, verb, request.id) for verb in ("approve", "reject")}
+            text = approval_text(approval)
+            found.append(Todo(step=request.step, reason="approval", text=text, commands=commands, approval=approval))
+    for name, move in problems(agenda).items():
+        commands = {choice: command(ledger, "resolve", state.id, name, choice) for choice in fitting(state, move)}
+        text = _problem_text(state, state.steps[name], move)
+        found.append(Todo(step=name, reason=str(move.problem), text=text, commands=commands))
+    found += _overdue(state, now, {todo.step for todo in found})
+    return found or list(_ways_on(agenda, ledger))
+
+
+def _problem_text(state: RunState, step: Step, move: Move) -> str:
+    name, call = step.name, step.call(move.kind)
+    cause = call.error.message if call.error else "no error was recorded"
+    undoing = "correcting" if step.rules.corrects else "undoing"
+    match move.problem:
+        case "unknown":
+            result = "" if step.rules.returns_nothing else " If it did, add --result with its result as JSON."
+            hint = "Its lookup gave no answer" if "lookup" in call.rules.hooks else _AUTOMATIC
+            return (
+                f"Check with the service whether {name} happened, under the key {call.key} ({cause}).{result} {hint}."
+            )
+        case "failed":
+            return f"{name} failed ({cause}). Try it again, do it by hand, or go on without it."
+        case "pivot":
+            reason = state.stopped.reason if state.stopped else ""
+            return (
+                f"The run stopped ({reason}) after {name}, from which it only goes forward. Carry it on, or close it."
+            )
+        case "compensation" if call.in_doubt:
+            return f"Check with the service whether {undoing} {name} worked, under the key {call.key} ({cause})."
+        case "compensation":
+            return f"{name} still stands: {undoing} it failed ({cause})."
+        case "blocked":
+            return f"{name} still stands: {cause}. Go ahead anyway, settle it by hand, or leave it."
+        case "surplus":
+            what = name if move.kind == "action" else f"{undoing} {name}"
+            return f"A late outcome shows that {what} may have taken effect twice. Check, and remove any extra by hand."
+    assert call.running is not None
+    return _still_running(call.running)
+
+
+_AUTOMATIC = "Raising Failed, or giving fails_on= or lookup=, would settle this automatically"
+
+
+def describe_worker(worker: str) -> str:
+    host, _, rest = worker.partition(" ")
+    return f"process {rest.partition(' ')[0]} on {host}" if rest else worker
+
+
+def _still_running(intent: ev.Intent) -> str:
+    return (
+        f"{intent.step} is overdue, and may still be running in {describe_worker(intent.worker)}."
+        " Wait for its outcome, or stop that process and recover the run."
+    )
+
+
+def _overdue(state: RunState, now: float, named: set[str | None]) -> Iterator[Todo]:
+    for name, kind in state.in_flight:
+        intent = state.steps[name].call(kind).running
+        if intent is not None and intent.deadline is not None and intent.deadline < now and name not in named:
+            yield Todo(step=name, reason="running", text=_still_running(intent))
+
+
+def _ways_on(agenda: Agenda, ledger: str | None) -> Iterator[Todo]:
+    """For a run that waits, though for no decision."""
+    state = agenda.state
+    undo = {} if state.pivot or state.stopped else {"undo": command(ledger, "undo", state.id)}
+    if state.phase == "open" or agenda.moving:
+        return
+    if state.phase == "waiting" or agenda.paused:
+        way = "Enter its scope" if state.is_scope else "Run it"
+        yield Todo(reason="caller", text=f"{way} again under the same id to go on.", commands=undo)
+    elif (time := due(agenda)) is not None:
+        moment = when(datetime.fromtimestamp(max(time, state.at), UTC))
+        yield Todo(reason="worker", text=f"It goes on at {moment}, if recover() or work() runs then.", commands=undo)

@@ -1,0 +1,1 @@
+"""The orchestrator, scopes, and the drivers that serve the engine."""

@@ -1,0 +1,165 @@
+"""What people do with runs, from any process and without definitions: read them, and decide."""
+
+from collections.abc import Callable, Collection
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, get_args
+
+from amends.core import decisions
+from amends.core import events as ev
+from amends.core.agenda import Agenda
+from amends.core.verdicts import UNFINISHED, Status, due, pending_approvals
+from amends.definition.faults import storable
+from amends.definition.job import Memory
+from amends.definition.values import Unstorable, untyped
+from amends.engine.drive import decide
+from amends.errors import DecisionError, InvalidInput, LedgerCorrupt, RunNotFound
+from amends.ledger.protocol import PRUNED, Stored
+from amends.report import history as trail
+from amends.report.model import Approval, Entry, Report
+from amends.report.todo import approval_of
+from amends.runtime.audit import pages
+from amends.runtime.driver import Driver
+from amends.runtime.host import Host
+from amends.runtime.live import LiveRun
+from amends.runtime.recovery import unreadable
+
+Decision = Callable[[Agenda, float, str, str], list[ev.Event]]  # (agenda, now, by, note)
+Moment = datetime | timedelta | float
+
+
+def moment(host: Host, name: str, value: Moment) -> float:
+    """A datetime, an age, or seconds since the epoch."""
+    if isinstance(value, datetime):
+        return value.timestamp()
+    if isinstance(value, timedelta):
+        return host.clock.now() - value.total_seconds()
+    if isinstance(value, int | float):
+        return value
+    raise InvalidInput(f"{name} must be a datetime or a timedelta, not {value!r}")
+
+
+def report(host: Host, stored: Stored) -> Report:
+    agenda, registry = Agenda(host.state_of(stored)), host.registry
+    state = agenda.state
+    has_definitions = registry.tools if state.is_scope else registry.sagas
+    if has_definitions and stored.summary.status in UNFINISHED and not stored.summary.owner and due(agenda) is not None:
+        return host.report(agenda, registry.obstacle(state, registry.memory_of(state)))
+    return host.report(agenda)
+
+
+def runs(
+    host: Host,
+    status: str | Collection[str] | None,
+    saga: str | None,
+    since: Moment | None,
+    limit: int | None,
+    before: str | None,
+) -> list[Report]:
+    host.check_open()
+    statuses = [status] if isinstance(status, str) else status
+    for each in statuses or ():
+        if each not in get_args(Status):
+            raise InvalidInput(f"there is no status {each!r}; choose from: {', '.join(get_args(Status))}")
+    if limit is not None and (not isinstance(limit, int) or limit < 0):
+        raise InvalidInput(f"limit must be a whole number, zero or more, not {limit!r}")
+    summaries = host.ledger.runs(
+        statuses=statuses,
+        saga=saga,
+        since=None if since is None else moment(host, "since", since),
+        before=None if before is None else (host.read(before).summary.started_at, before),
+        limit=limit,
+    )
+    reports = []
+    for summary in summaries:
+        try:
+            if (stored := host.ledger.read(summary.run_id)) and stored.summary.status != PRUNED:
+                reports.append(report(host, stored))
+        except LedgerCorrupt as error:
+            reports.append(unreadable(summary, error))
+    return reports
+
+
+def history(host: Host, run_id: str) -> list[Entry]:
+    stored = host.read(run_id)
+    return trail.history(run_id, host.chain.open(stored), [record.hash for record in stored.records])
+
+
+def approvals(host: Host, run_id: str | None) -> list[Approval]:
+    host.check_open()
+    run_ids = (summary.run_id for page in pages(host.ledger, UNFINISHED) for summary in page)
+    found, now = [], host.clock.now()
+    for each in run_ids if run_id is None else [run_id]:
+        try:
+            state = host.state_of(host.read(each))
+        except (LedgerCorrupt, RunNotFound):
+            if run_id is not None:
+                raise
+            continue
+        found += [
+            (request.at, state, request) for request in pending_approvals(Agenda(state)) if request.expires_at > now
+        ]
+    return [approval_of(state, request) for _, state, request in sorted(found, key=lambda each: each[0])]
+
+
+async def answer(host: Host, driver: Driver, id: str, approved: bool, by: str, note: str) -> Report:
+    def decision(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
+        return decisions.answer_approval(agenda, now, id, approved, by, note)
+
+    try:
+        return await record(host, driver, decisions.run_of_approval(str(id)), decision, by, note, None)
+    except RunNotFound:
+        raise DecisionError(f"there is no approval {id!r}") from None
+
+
+async def resolve(
+    host: Host,
+    driver: Driver,
+    run_id: str,
+    step: str,
+    choice: str,
+    by: str,
+    result: Any,
+    note: str,
+    revision: int | None,
+) -> Report:
+    def decision(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
+        return decisions.resolve(agenda, now, step, str(choice).strip().lower(), by, note, stored)
+
+    stored = None if result is None else await driver.blocking(partial(_store_result, host, run_id, step, result))
+    return await record(host, driver, run_id, decision, by, note, revision)
+
+
+def _store_result(host: Host, run_id: str, name: str, result: Any) -> Any:
+    """Checked against the step's own type, where this process has its definition."""
+    state, registry = host.state_of(host.read(run_id)), host.registry
+    step, saga = state.steps.get(name), registry.saga_of(state)
+    tool = step and (saga.tools.get(name) if saga else registry.tools.get(step.declared.tool))
+    try:
+        stored = untyped().store(result)
+        if step and tool and step.option <= len(tool.alternatives):
+            tool.option(step.option).result_codec.load(stored)
+    except Unstorable as error:
+        raise DecisionError(f"that result does not fit step {name!r} of run {run_id!r}: {error}") from None
+    return stored
+
+
+async def record(
+    host: Host, driver: Driver, run_id: str, decision: Decision, by: str, note: str, revision: int | None
+) -> Report:
+    if not isinstance(by, str) or not by.strip():
+        raise DecisionError("a decision needs `by`: who is making it")
+
+    def read() -> LiveRun:
+        stored = host.read(run_id)
+        return host.open(host.state_of(stored), stored, None, None, Memory())
+
+    def events(agenda: Agenda, now: float) -> list[ev.Event]:
+        if revision is not None and agenda.state.seq != revision:
+            raise DecisionError(f"run {run_id!r} has changed since it was read; look at it again")
+        return decision(agenda, now, storable(by.strip(), 255), storable(str(note or "")))
+
+    run = await driver.blocking(read)
+    await driver.drive(run, decide(run, events))
+    host.wake_workers()
+    return host.report_of(run)

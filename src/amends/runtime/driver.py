@@ -1,0 +1,333 @@
+"""Serving the engine's requests. `Driver` holds what the two runners share; they differ only in how they wait."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from amends.definition.job import Caller, Job
+from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn, Wait
+from amends.errors import AmendsError
+from amends.runtime.clock import Clock
+from amends.runtime.committer import Committer, Ticket
+from amends.runtime.live import LiveRun
+from amends.runtime.logs import log
+from amends.runtime.threads import Bell, LoopBell, Pool, ThreadBell, finish, running_loop
+
+T = TypeVar("T")
+_GRACE = 0.05  # real seconds for a call that is just ending, before we go on without it
+_tasks: set["asyncio.Task[Any]"] = set()  # a loop holds its tasks only weakly
+
+
+def start_task(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    task = loop.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+class Driver:
+    writes_here: bool
+
+    def __init__(self, committer: Committer, pool: Pool, clock: Clock) -> None:
+        self.committer, self.pool, self.clock = committer, pool, clock
+
+    def bell(self) -> Bell:
+        raise NotImplementedError
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        """Runs `work` beside the caller."""
+        raise NotImplementedError
+
+    async def blocking(self, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
+        """Calls the ledger. `abandon` gets the result if the caller was cancelled before it came."""
+        raise NotImplementedError
+
+    async def shielded(self, work: Coroutine[Any, Any, object]) -> None:
+        """Finishes `work` for a caller that has been interrupted once already."""
+        raise NotImplementedError
+
+    def runs_here(self, job: Job) -> bool:
+        raise NotImplementedError
+
+    def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
+        raise NotImplementedError
+
+    async def drive(self, run: LiveRun, procedure: Procedure[T]) -> T:
+        resume: Callable[[Any], Any] = procedure.send
+        answer: Any = None
+        while True:
+            with run.lock:
+                run.now = self.clock.now()
+                try:
+                    request = resume(answer)
+                except StopIteration as stop:
+                    return stop.value  # type: ignore[no-any-return]
+            try:
+                answer = None
+                if isinstance(request, Invoke):
+                    answer = await self.invoke(run, request)
+                elif isinstance(request, Commit):
+                    await self.commit(run, request)
+                elif isinstance(request, Wait):
+                    await self._wait(run, request)
+                else:
+                    assert isinstance(request, Spawn)
+                    self.spawn(self.drive(run, request.procedure))
+                resume = procedure.send
+            except BaseException as error:
+                resume, answer = procedure.throw, error
+
+    async def commit(self, run: LiveRun, request: Commit) -> None:
+        ticket, bell = Ticket(run, *request), self.bell()
+        ticket.wake = bell.ring
+        self.committer.submit(ticket, here=self.writes_here)
+        if not ticket.done:
+            await bell.wait()
+        if ticket.error is not None:
+            raise ticket.error
+
+    async def _wait(self, run: LiveRun, request: Wait) -> None:
+        if request.until is None:
+            await self.until_change(run, request.seen, None)
+            return
+        if run.detached or len(run.busy) > 1:  # a fake clock would jump before they had any chance
+            await self.until_change(run, request.seen, min(_GRACE, max(0.0, request.until - self.clock.now())))
+        if run.changes == request.seen:
+            await self.until_change(run, request.seen, self.clock.pause(max(0.0, request.until - self.clock.now())))
+
+    async def until_change(self, run: LiveRun, seen: int, timeout: float | None) -> None:
+        bell = self.bell()
+        ring = bell.ring
+        with run.lock:
+            if run.changes != seen:
+                return
+            run.waiters.append(ring)
+        try:
+            await bell.wait(timeout)
+        finally:
+            with run.lock:
+                if ring in run.waiters:
+                    run.waiters.remove(ring)
+
+    async def invoke(self, run: LiveRun, request: Invoke) -> Reply:
+        job = run.bindings.job(request)
+        if not job.runs_user_code or self.runs_here(job):
+            reply = finish(self.perform(run, job, partial(self._call_blocking, run, job)))
+        else:
+            reply = await self._fly(run, job)
+        error = reply.exception
+        if error is None:
+            return reply
+        if not isinstance(error, Exception | asyncio.CancelledError):
+            if request.late is not None:
+                with run.lock:
+                    run.now = self.clock.now()
+                    request.late(reply)
+            raise error
+        if request.hook in run.bindings.observers:
+            log(logging.WARNING, f"{request.hook} raised", run_id=run.id, error=type(error).__name__)
+        return reply
+
+    def perform(self, run: LiveRun, job: Job, caller: Caller) -> Coroutine[Any, Any, Reply]:
+        return _traced(run, job, caller) if run.span and job.request.hook == "attempt" else job.run(caller)
+
+    async def _fly(self, run: LiveRun, job: Job) -> Reply:
+        """Runs a job elsewhere, and waits for it no longer than its timeout."""
+        flight = _Flight(self, run, job)
+        timeout = job.timeout
+        if job.is_async:
+            loop = self.loop_for(run)
+            flight.start_on(loop, self.perform(run, job, self._call_awaiting))
+            timeout = timeout and timeout + _GRACE
+        else:
+            work = self.perform(run, job, partial(self._call_blocking, run, job))
+            self.pool.submit(partial(copy_context().run, lambda: flight.land(finish(work))))
+        try:
+            await flight.bell.wait(timeout)
+        except BaseException:
+            flight.detach(interrupted=True)
+            raise
+        return flight.reply or flight.detach(interrupted=False) or job.timed_out(still_running=True)
+
+    async def _call_blocking(self, run: LiveRun, job: Job, function: Callable[[], Any], is_async: bool) -> Any:
+        value = function()
+        if not inspect.isawaitable(value):
+            return value
+        limited = _within(value, job.timeout)
+        failed, value = asyncio.run_coroutine_threadsafe(limited, self.loop_for(run)).result()
+        if failed:
+            raise value
+        return value
+
+    async def _call_awaiting(self, function: Callable[[], Any], is_async: bool) -> Any:
+        value = function() if is_async else await _on_thread(self.pool, function)
+        return await value if inspect.isawaitable(value) else value
+
+
+class SyncDriver(Driver):
+    """Its coroutines never suspend, so `finish` runs them."""
+
+    writes_here = True
+
+    def bell(self) -> Bell:
+        return ThreadBell()
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        self.pool.submit(partial(copy_context().run, finish, work))
+
+    async def blocking(self, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
+        return work()
+
+    async def shielded(self, work: Coroutine[Any, Any, object]) -> None:
+        await work
+
+    def runs_here(self, job: Job) -> bool:
+        return not (job.is_async or job.has_own_timeout)
+
+    def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
+        home = run.loop
+        return home if home and home.is_running() and home is not running_loop() else self.pool.loop()
+
+    async def until_change(self, run: LiveRun, seen: int, timeout: float | None) -> None:
+        if timeout is None and run.changes == seen and running_loop() in run.callers:
+            raise AmendsError(
+                f"run {run.id!r} must wait for an async call, but this sync code is blocking that call's event loop;"
+                " use `async with`, and call sync tools from a thread"
+            )
+        await super().until_change(run, seen, timeout)
+
+
+class AsyncDriver(Driver):
+    """The loop never waits on the disk, and never runs a sync function."""
+
+    writes_here = False
+
+    def bell(self) -> Bell:
+        return LoopBell(asyncio.get_running_loop())
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        start_task(asyncio.get_running_loop(), work)
+
+    async def blocking(self, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
+        return await _on_thread(self.pool, work, abandon)
+
+    async def shielded(self, work: Coroutine[Any, Any, object]) -> None:
+        await asyncio.shield(start_task(asyncio.get_running_loop(), work))
+
+    def runs_here(self, job: Job) -> bool:
+        return False
+
+    def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
+        home = run.loop
+        return running_loop() or (home if home and home.is_running() else self.pool.loop())
+
+
+class _Flight:
+    """A job under way on another thread or task. An attempt that nobody waits for any more is still recorded."""
+
+    reply: Reply | None = None
+    _detached = False
+    _timed_out = False
+    _task: "asyncio.Task[Reply] | None" = None
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    def __init__(self, driver: Driver, run: LiveRun, job: Job) -> None:
+        self._driver, self._run, self._job = driver, run, job
+        self._cancellable = job.is_async and job.request.hook == "attempt" and job.request.kind == "action"
+        self.bell = driver.bell()
+
+    def start_on(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Reply]) -> None:
+        def start() -> None:
+            self._task = task = start_task(loop, work)
+            timer = None if self._job.timeout is None else loop.call_later(self._job.timeout, self._expire)
+            task.add_done_callback(partial(self._task_ended, timer))
+
+        self._loop = loop
+        if self._cancellable:
+            self._run.cancels[self._job.request.step] = self.cancel
+        start() if running_loop() is loop else loop.call_soon_threadsafe(start)
+
+    def cancel(self) -> None:
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+    def _expire(self) -> None:
+        self._timed_out = True
+        self.cancel()
+
+    def _task_ended(self, timer: asyncio.TimerHandle | None, task: "asyncio.Task[Reply]") -> None:
+        if timer is not None:
+            timer.cancel()
+        reply = Reply("withdrawn", delay=0.0) if task.cancelled() else task.result()  # cancelled before it began
+        if self._timed_out and reply.ending == "unknown" and isinstance(reply.exception, asyncio.CancelledError):
+            reply = self._job.timed_out(still_running=False)
+        self.land(reply)
+
+    def land(self, reply: Reply) -> None:
+        run, request = self._run, self._job.request
+        with run.lock:
+            self.reply = reply
+            if self._cancellable:
+                run.cancels.pop(request.step, None)
+            if self._detached and request.late is not None:
+                run.detached.discard((request.step, request.kind))
+                run.now = self._driver.clock.now()
+                request.late(reply)
+                run.touch()
+                self._driver.committer.submit(Ticket(run))
+        self.bell.ring()
+
+    def detach(self, interrupted: bool) -> Reply | None:
+        """Stops waiting. Returns the reply if it came after all."""
+        run, request = self._run, self._job.request
+        with run.lock:
+            if request.late is None:
+                self.cancel()
+            elif self.reply is None:
+                self._detached = True
+                run.detached.add((request.step, request.kind))
+            elif interrupted:
+                run.now = self._driver.clock.now()
+                request.late(self.reply)
+            return self.reply
+
+
+async def _traced(run: LiveRun, job: Job, caller: Caller) -> Reply:
+    assert run.span is not None
+    with run.span.attempt(job.request.step, job.request.kind, job.request.attempt) as span:
+        reply = await job.run(caller)
+        span.ended(reply.ending)
+    return reply
+
+
+async def _within(awaitable: Awaitable[Any], timeout: float | None) -> tuple[bool, Any]:
+    try:
+        async with asyncio.timeout(timeout):
+            return False, await awaitable
+    except BaseException as error:  # an interrupt raised here is the waiting thread's, and must not stop this loop
+        return True, error
+
+
+async def _on_thread(pool: Pool, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
+    bell, outcome = LoopBell(asyncio.get_running_loop()), Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+        bell.ring()
+
+    pool.submit(partial(copy_context().run, run))
+    try:
+        await bell.wait()
+    except BaseException:
+        if abandon is not None:
+            outcome.add_done_callback(lambda done: pool.submit(lambda: done.exception() or abandon(done.result())))
+        raise
+    return outcome.result()

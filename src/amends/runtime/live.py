@@ -1,0 +1,141 @@
+"""A run that this process has open: its lock, its code, and how its pending events become a write."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+
+from amends.core import events as ev
+from amends.core.state import RunState
+from amends.core.verdicts import due, status, unnoticed
+from amends.definition.job import Bindings
+from amends.engine.run import Run, Settings
+from amends.errors import LedgerCorrupt, RunBusy
+from amends.ledger.chain import Chain
+from amends.ledger.protocol import Rejected, Stored, Summary, Write
+from amends.report.history import entry
+from amends.runtime.logs import log, logger
+from amends.runtime.tracing import RunSpan
+
+
+class AlreadyStarted(RunBusy):
+    """The id of a run that we tried to create is taken."""
+
+
+class LiveRun(Run):
+    """All of it is guarded by `lock`, which is never held across I/O or user code."""
+
+    bindings: Bindings
+    announces = False
+    span: RunSpan | None = None
+    loop: asyncio.AbstractEventLoop | None = None  # where its caller's async functions belong
+    driven = False  # someone is driving it, and will let go of it
+    unsure = False  # the store may differ from what we believe, so read it before writing
+    _unconfirmed: Write | None = None
+
+    def __init__(self, state: RunState, settings: Settings, now: float, worker: str | None, stored: Stored | None):
+        super().__init__(state, settings, now, worker)
+        self.lock = threading.Lock()
+        self.released = worker is None
+        self.cancels: dict[str, Callable[[], object]] = {}  # for async actions in flight, by step
+        self.callers: list[asyncio.AbstractEventLoop] = []  # the loop of each task that is inside a procedure
+        self._adopt(stored)
+        if stored is None:
+            self.begin()
+
+    def _adopt(self, stored: Stored | None) -> None:
+        self.stored_seq = stored.summary.seq if stored else 0
+        self._last_hash = stored.records[-1].hash if stored else self.id
+
+    def next_write(self, chain: Chain, verify: bool, release: bool) -> Write | None:
+        if self.halt is not None and not self.stored_seq:  # it never began, and now never will
+            self.pending.clear()
+            self.released = True
+        if not self.pending and (self.released or not (verify or release)):
+            return None
+        state, agenda = self.state, self.agenda
+        records = chain.seal(self._last_hash, self.pending)
+        keeps_lease = not (release or self.released)
+        summary = Summary(
+            self.id,
+            state.start.saga,
+            status(agenda),
+            self.stored_seq + len(records),
+            chain.head(records[-1].hash if records else self._last_hash),
+            state.start.at,
+            state.at,
+            0.0 if keeps_lease else due(agenda),  # if we die, it must be found
+            not keeps_lease and bool(unnoticed(agenda)),
+            None if self.released else self.worker,
+        )
+        lease = self.settings.lease if keeps_lease else None
+        self._unconfirmed = Write(summary, records, lease, *(self._key_changes() if state.by_key else ()))
+        return self._unconfirmed
+
+    def _key_changes(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+        """A custom key is held from each intent until its call is known to have had no effect."""
+        claims, frees = {}, {}
+        for event in self.pending:
+            if isinstance(event, ev.StepEvent) and event.kind == "action":
+                step = self.state.steps[event.step]
+                tools = (step.declared, *(step.declared.alternatives or ()))
+                for rules, call in zip(tools, (*step.replaced, step.action), strict=False):
+                    key = (rules.tool, call.key or "")
+                    if self.state.by_key.get(key) is not step:
+                        continue
+                    if not call.may_have_effect:
+                        frees[key] = True
+                    elif isinstance(event, ev.Intent) or self.released:
+                        claims[key] = True
+        return list(claims), list(frees)
+
+    def confirm(self) -> None:
+        """The last write is durable."""
+        write, self._unconfirmed = self._unconfirmed, None
+        assert write is not None
+        records = write.records
+        if self.announces or logger.isEnabledFor(logging.INFO):
+            self._announce(write)
+        self.stored(len(records))
+        self.stored_seq = write.summary.seq
+        self._last_hash = records[-1].hash if records else self._last_hash
+        self.released = write.lease is None
+
+    def _announce(self, write: Write) -> None:
+        for seq, (event, record) in enumerate(zip(self.pending, write.records, strict=False), self.stored_seq + 1):
+            if self.announces:
+                self.unannounced.append(entry(self.state, seq, event, record.hash))
+            names = ("step", "kind", "attempt", "outcome", "answer", "verdict", "decision", "status")
+            fields = {name: getattr(event, name) for name in names if hasattr(event, name)}
+            log(logging.INFO, getattr(event, "type", ""), run_id=self.id, **fields)
+
+    def reject(self, rejected: Rejected) -> None:
+        self._unconfirmed, self.unsure = None, True
+        if rejected.key is not None:
+            self.keys_taken[rejected.key] = rejected.holder or ""
+
+    def reconcile(self, stored: Stored | None, events: list[ev.Event]) -> None:
+        """Takes in what the store holds: our own unconfirmed write, other people's events, or a new owner."""
+        write = self._unconfirmed
+        if write and write.records and stored and write.records[-1] in stored.records[write.summary.seq - 1 :][:1]:
+            self.confirm()
+        self._unconfirmed, self.unsure = None, False
+        if stored is None and not self.stored_seq:
+            self.rebase([])
+        elif stored is None or not stored.records or not self.stored_seq:
+            gone = LedgerCorrupt(f"run {self.id!r} has gone from the ledger")
+            self.stop(gone if self.stored_seq else AlreadyStarted(f"run {self.id!r} already exists"))
+            self.pending.clear()
+            self.released = True
+        else:
+            if (
+                stored.records[self.stored_seq - 1 :][:1] == []
+                or stored.records[self.stored_seq - 1].hash != self._last_hash
+            ):
+                raise LedgerCorrupt(f"run {self.id!r} has lost events that were stored")
+            lost = not self.released and stored.summary.owner != self.worker
+            if lost:
+                self.released = True
+                self.stop(RunBusy(f"run {self.id!r} was taken over after our lease ran out; its new owner goes on"))
+            self._adopt(stored)
+            self.rebase(events, still_owner=not self.released)

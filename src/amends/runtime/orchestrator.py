@@ -1,0 +1,277 @@
+"""`Orchestrator`: the public face. Each method and its async twin are one flow under two drivers."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from decimal import Decimal
+from functools import partial
+from typing import Any, Self, TextIO
+
+from amends.core import decisions
+from amends.core.events import Decision
+from amends.definition.options import Amount, Duration, amount, seconds
+from amends.definition.saga import Saga
+from amends.engine.run import Settings
+from amends.errors import DefinitionError
+from amends.ledger.chain import Chain
+from amends.ledger.location import open_ledger
+from amends.ledger.protocol import Ledger
+from amends.report.model import Approval, Entry, Proposal, Report
+from amends.runtime import audit, desk, recovery
+from amends.runtime.audit import Progress
+from amends.runtime.clock import Clock, SystemClock
+from amends.runtime.desk import Moment
+from amends.runtime.driver import Driver
+from amends.runtime.host import Host
+from amends.runtime.registry import Registry
+from amends.runtime.sagas import SagaCall
+from amends.runtime.scope import Scope
+from amends.runtime.threads import finish
+from amends.runtime.tracing import Tracer
+
+
+class Orchestrator:
+    """Runs sagas and scopes on one ledger. Share one among threads and tasks.
+
+    `sagas` and `tools` are what it can recover; whatever it runs is added to them.
+    """
+
+    _host_class = Host
+
+    def __init__(
+        self,
+        ledger: str | os.PathLike[str] | Ledger,
+        *,
+        sagas: Iterable[Saga] = (),
+        tools: Iterable[Callable[..., Any]] = (),
+        provide: Mapping[str, Callable[[Any], Any]] | None = None,
+        policy: Callable[[Proposal], Any] | None = None,
+        approver: Callable[[Approval], Any] | None = None,
+        approval_ttl: Duration = 72 * 3600,
+        auto_approve_cost: Amount = 0,
+        lease: Duration = 30,
+        on_event: Callable[[Entry], Any] | None = None,
+        on_attention: Callable[[Report], Any] | None = None,
+        audit_key: str | bytes | None = None,
+        clock: Clock | None = None,
+        tracer: Tracer | None = None,
+    ) -> None:
+        given = {"policy": policy, "approver": approver, "on_event": on_event, "on_attention": on_attention}
+        observers: dict[str, Callable[[Any], Any]] = {name: fn for name, fn in given.items() if fn is not None}
+        for name, fn in (*observers.items(), *(provide or {}).items()):
+            if not callable(fn):
+                raise DefinitionError(f"Orchestrator: {name!r} must be given as a function, not a {type(fn).__name__}")
+        if audit_key is not None and not (audit_key and isinstance(audit_key, str | bytes)):
+            raise DefinitionError("Orchestrator: audit_key must be text or bytes, and not empty")
+        settings = Settings(
+            approval_ttl=seconds("Orchestrator", "approval_ttl", approval_ttl),
+            auto_approve_cost=Decimal(amount("Orchestrator: auto_approve_cost", auto_approve_cost)),
+            lease=seconds("Orchestrator", "lease", lease),
+            has_policy=policy is not None,
+            has_approver=approver is not None,
+            has_on_attention=on_attention is not None,
+        )
+        registry = Registry(sagas, tools, dict(provide or {}))
+        if isinstance(ledger, str | os.PathLike):
+            store = open_ledger(ledger)
+        elif isinstance(ledger, type) or not hasattr(ledger, "claim"):
+            raise DefinitionError(f"Orchestrator: ledger must be a path, a URL or a Ledger, not {ledger!r}")
+        else:
+            store = ledger
+        self._host = self._host_class(
+            store, store is not ledger, registry, settings, observers, Chain(audit_key), clock or SystemClock(), tracer
+        )
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._host.ledger
+
+    @property
+    def sagas(self) -> list[Saga]:
+        return list(self._host.registry.sagas.values())
+
+    def close(self) -> None:
+        """Lets go of every run, undoing nothing. A ledger that was passed in as an object stays open."""
+        self._host.close()
+
+    async def aclose(self) -> None:
+        await self._host.aio.blocking(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def run(
+        self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None, check: bool = True
+    ) -> Report:
+        """Starts the run, or continues the one with that id, until nothing more can be done now.
+
+        Raises `SagaFailed` unless it is then completed or waiting; `check=False` returns the report instead.
+        """
+        return finish(SagaCall(self._host, saga, input, run_id, context).run(self._host.sync, check))
+
+    async def arun(
+        self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None, check: bool = True
+    ) -> Report:
+        return await SagaCall(self._host, saga, input, run_id, context).run(self._host.aio, check)
+
+    def start(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
+        """Only records the run, for a worker, and returns its id."""
+        return finish(SagaCall(self._host, saga, input, run_id, context).start(self._host.sync))
+
+    async def astart(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
+        return await SagaCall(self._host, saga, input, run_id, context).start(self._host.aio)
+
+    def scope(
+        self,
+        run_id: str | None = None,
+        *,
+        atomic: bool = True,
+        replay: bool | None = None,
+        context: Any = None,
+        deadline: Duration | None = None,
+    ) -> Scope:
+        """A run in which each call of a decorated tool is a step. Use it with `with` or `async with`."""
+        return Scope(self._host, run_id, atomic, replay, context, deadline)
+
+    ascope = scope
+
+    def recover(self) -> list[Report]:
+        """Moves every run that can be moved and has no live owner. Reports on those, and on any that it could not."""
+        return finish(recovery.recover(self._host, self._host.sync))
+
+    async def arecover(self) -> list[Report]:
+        return await recovery.recover(self._host, self._host.aio)
+
+    def work(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
+        """Recovers until `stop`, an event, is set. Then it lets the calls in flight end, and lets go of their runs."""
+        finish(self._work(self._host.sync, stop, concurrency))
+
+    async def awork(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
+        await self._work(self._host.aio, stop, concurrency)
+
+    async def _work(self, driver: Driver, stop: recovery.Stop | None, concurrency: int) -> None:
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise DefinitionError(f"work: concurrency must be 1 or more, not {concurrency!r}")
+        await recovery.Worker(self._host, driver, stop, concurrency).work()
+
+    def report(self, run_id: str) -> Report:
+        return desk.report(self._host, self._host.read(run_id))
+
+    async def areport(self, run_id: str) -> Report:
+        return await self._host.aio.blocking(partial(self.report, run_id))
+
+    def runs(
+        self,
+        *,
+        status: str | Collection[str] | None = None,
+        saga: str | None = None,
+        since: Moment | None = None,
+        limit: int | None = None,
+        before: str | None = None,
+    ) -> list[Report]:
+        """Newest first. For the next page, give the id of this page's last run as `before`."""
+        return desk.runs(self._host, status, saga, since, limit, before)
+
+    async def aruns(
+        self,
+        *,
+        status: str | Collection[str] | None = None,
+        saga: str | None = None,
+        since: Moment | None = None,
+        limit: int | None = None,
+        before: str | None = None,
+    ) -> list[Report]:
+        return await self._host.aio.blocking(partial(desk.runs, self._host, status, saga, since, limit, before))
+
+    def history(self, run_id: str) -> list[Entry]:
+        return desk.history(self._host, run_id)
+
+    async def ahistory(self, run_id: str) -> list[Entry]:
+        return await self._host.aio.blocking(partial(self.history, run_id))
+
+    def approvals(self, run_id: str | None = None) -> list[Approval]:
+        """Those that are pending, oldest first."""
+        return desk.approvals(self._host, run_id)
+
+    async def aapprovals(self, run_id: str | None = None) -> list[Approval]:
+        return await self._host.aio.blocking(partial(self.approvals, run_id))
+
+    def approve(self, id: str, *, by: str, note: str = "") -> Report:
+        """Like every decision, it only writes to the ledger. The first one stands."""
+        return finish(desk.answer(self._host, self._host.sync, id, True, by, note))
+
+    async def aapprove(self, id: str, *, by: str, note: str = "") -> Report:
+        return await desk.answer(self._host, self._host.aio, id, True, by, note)
+
+    def reject(self, id: str, *, by: str, note: str = "") -> Report:
+        return finish(desk.answer(self._host, self._host.sync, id, False, by, note))
+
+    async def areject(self, id: str, *, by: str, note: str = "") -> Report:
+        return await desk.answer(self._host, self._host.aio, id, False, by, note)
+
+    def resolve(
+        self,
+        run_id: str,
+        step: str,
+        decision: Decision | str,
+        *,
+        by: str,
+        result: Any = None,
+        note: str = "",
+        revision: int | None = None,
+    ) -> Report:
+        """Answers what a step is stuck on. With a report's `revision`, it is refused if the run has changed since."""
+        return finish(desk.resolve(self._host, self._host.sync, run_id, step, decision, by, result, note, revision))
+
+    async def aresolve(
+        self,
+        run_id: str,
+        step: str,
+        decision: Decision | str,
+        *,
+        by: str,
+        result: Any = None,
+        note: str = "",
+        revision: int | None = None,
+    ) -> Report:
+        return await desk.resolve(self._host, self._host.aio, run_id, step, decision, by, result, note, revision)
+
+    def undo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
+        """Turns a run back, even a completed one. Refused past a pivot."""
+        return finish(desk.record(self._host, self._host.sync, run_id, decisions.undo, by, note, revision))
+
+    async def aundo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
+        return await desk.record(self._host, self._host.aio, run_id, decisions.undo, by, note, revision)
+
+    def verify(
+        self, run_id: str | None = None, *, against: Iterable[str] | None = None, progress: Progress = None
+    ) -> int:
+        """Checks the hash chain of one run or all, and `against` the lines of an export. Returns how many runs."""
+        return audit.verify(self._host, run_id, against, progress)
+
+    async def averify(
+        self, run_id: str | None = None, *, against: Iterable[str] | None = None, progress: Progress = None
+    ) -> int:
+        return await self._host.aio.blocking(partial(audit.verify, self._host, run_id, against, progress))
+
+    def export(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
+        """Writes one run or all as JSON Lines, with their chain heads. Returns how many runs."""
+        return audit.export(self._host, out, run_id, progress)
+
+    async def aexport(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
+        return await self._host.aio.blocking(partial(audit.export, self._host, out, run_id, progress))
+
+    def prune(self, before: Moment, *, progress: Progress = None) -> int:
+        """Drops the runs that finished before then, leaving their ids and custom keys taken. Returns how many."""
+        return audit.prune(self._host, desk.moment(self._host, "before", before), progress)
+
+    async def aprune(self, before: Moment, *, progress: Progress = None) -> int:
+        return await self._host.aio.blocking(partial(self.prune, before, progress=progress))

@@ -1,0 +1,188 @@
+"""Starting a declared saga, or continuing the run that already has its id."""
+
+import os
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from amends.core import events as ev
+from amends.core.agenda import Agenda
+from amends.core.state import RunState
+from amends.core.verdicts import FINAL, status
+from amends.definition.options import label
+from amends.definition.saga import Saga
+from amends.definition.values import Unstorable, untyped
+from amends.engine.drive import drive, take_over
+from amends.engine.requests import Procedure
+from amends.errors import InvalidInput, RunMismatch, RunNotFound, SagaFailed
+from amends.ledger.protocol import PRUNED, Stored
+from amends.report.model import Report
+from amends.runtime.driver import Driver
+from amends.runtime.host import Host
+from amends.runtime.live import AlreadyStarted, LiveRun
+from amends.runtime.registry import saga_obstacle
+from amends.runtime.threads import finish, running_loop
+
+
+def run_id_or_new(run_id: str | None, now: float) -> str:
+    """Made-up ids sort by time, which keeps the ledger's index compact."""
+    if run_id is None:
+        return f"{int(now * 1000):012x}{os.urandom(8).hex()}"
+    return label("a run id", run_id, InvalidInput)
+
+
+def store_context(context: Any) -> Any:
+    try:
+        return untyped().store(context)
+    except Unstorable as error:
+        raise InvalidInput(f"the context cannot be stored: {error}; keep ids in it, and use provide=") from None
+
+
+def read_existing(host: Host, run_id: str, saga: Saga | None, context: Any) -> tuple[Stored, RunState]:
+    """The run with that id, if it is a run of that saga, or a scope, with that context."""
+    host.check_open()
+    stored = host.ledger.read(run_id)
+    if stored is None or stored.summary.status == PRUNED:
+        if stored is None:
+            raise RunNotFound(f"there is no run {run_id!r}")
+        raise RunMismatch(f"run {run_id!r} finished and was pruned, and its id stays taken; use a new one")
+    state = host.state_of(stored)
+    found, wanted = (f"saga {name!r}" if name else "a scope" for name in (state.start.saga, saga and saga.name))
+    if found != wanted:
+        raise RunMismatch(f"run {run_id!r} is a run of {found}, not {wanted}; use a new id")
+    if context is not None and context != state.start.context:
+        raise RunMismatch(f"run {run_id!r} began with another context; give the same one or none, or use a new id")
+    return stored, state
+
+
+class SagaCall:
+    """One call of `run` or `start`, checked before anything is written."""
+
+    def __init__(self, host: Host, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
+        host.registry.check_saga(saga)
+        self.host, self.saga, self.context = host, saga, store_context(context)
+        self.now = host.clock.now()
+        self.run_id = run_id_or_new(run_id, self.now)
+        self.compares_input = input is not None
+        self.generated: Collection[str] = ()
+        self.refusal: InvalidInput | None = None
+        try:
+            self.input, self.generated = saga.store_input(input)
+        except InvalidInput as error:
+            if input is not None or run_id is None:
+                raise
+            self.refusal = error  # no input is needed to continue a run
+
+    async def start(self, driver: Driver) -> str:
+        host = self.host
+        if self.refusal is None:
+            run = self._create(owned=False)
+            try:
+                await driver.drive(run, run.commit())
+            finally:
+                if run.span is not None:
+                    run.span.end("running")
+            if run.halt is None:
+                self._register()
+                host.wake_workers()
+                return self.run_id
+        await driver.blocking(self._existing)
+        return self.run_id
+
+    async def run(self, driver: Driver, check: bool) -> Report:
+        host, report = self.host, None
+        if self.refusal is None:
+            run = self._create(owned=True)
+            try:
+                report = await host.hold(driver, run, drive(run), caller=True)
+            except AlreadyStarted:
+                if run.stored_seq:
+                    raise
+            finally:
+                if run.stored_seq:
+                    self._register()
+        if report is None:
+            found = await driver.blocking(self._take, partial(abandon, host))
+            if isinstance(found, Report):
+                return _checked(found, None) if check else found
+            run, run.loop = found, running_loop()
+            report = await host.hold(driver, run, _resume(run, host.dead_workers(run)), caller=True)
+        for name in run.agenda.paused:
+            if (reply := run.replies.get(name)) and reply.exception:
+                raise reply.exception  # the framework that raised it is waiting to catch it
+        return _checked(report, run) if check else report
+
+    def _register(self) -> None:
+        self.host.registry.sagas[self.saga.name, self.saga.version] = self.saga
+
+    def _create(self, owned: bool) -> LiveRun:
+        saga = self.saga
+        return self.host.create(
+            self.run_id,
+            saga,
+            owned,
+            at=self.now,
+            saga=saga.name,
+            version=saga.version,
+            steps=saga.rules,
+            parallel=saga.parallel,
+            input=self.input,
+            context=self.context,
+            deadline=None if saga.deadline is None else self.now + saga.deadline,
+        )
+
+    def _existing(self) -> tuple[Stored, RunState]:
+        try:
+            stored, state = read_existing(self.host, self.run_id, self.saga, self.context)
+        except RunNotFound as error:
+            raise self.refusal or error from None
+        recorded = state.start.input or {}
+        if self.compares_input:
+            added = self.input.keys() - recorded.keys() if state.start.version != self.saga.version else ()
+            fields = {*recorded, *self.input} - {*self.generated, *added}
+            if other := sorted(name for name in fields if recorded.get(name) != self.input.get(name)):
+                raise RunMismatch(f"run {self.run_id!r} began with another input ({', '.join(other)}); use a new id")
+        return stored, state
+
+    def _take(self) -> LiveRun | Report:
+        host, registry = self.host, self.host.registry
+        stored, state = self._existing()
+        agenda = Agenda(state)
+        if status(agenda) in FINAL:
+            return host.report(agenda)
+        saga = self.saga if state.start.version == self.saga.version else registry.saga_of(state)
+        if obstacle := saga_obstacle(state, saga, registry.provide):
+            raise RunMismatch(f"run {self.run_id!r} cannot go on: {obstacle}")
+        self._register()
+        run = host.claim(stored, state)
+        run.bindings.saga = saga
+        return run
+
+
+def abandon(host: Host, taken: object) -> None:
+    """For a run that was claimed just as its caller was cancelled."""
+    if isinstance(taken, LiveRun):
+        finish(host.let_go(host.sync, taken))
+
+
+def _resume(run: LiveRun, dead: set[str]) -> Procedure[None]:
+    if run.agenda.current().paused:
+        run.emit(ev.Entered(at=run.now), fact=True)
+    yield from take_over(run, dead)
+    yield from drive(run, ask_again=True)
+
+
+def _checked(report: Report, run: LiveRun | None) -> Report:
+    if report.status in ("completed", "waiting"):
+        return report
+    raise failure(report, run)
+
+
+def failure(report: Report, run: LiveRun | None) -> SagaFailed:
+    """Its cause is the exception of the step that stopped the run, if this process saw that."""
+    error = SagaFailed(report)
+    if run is not None:
+        stopped = run.state.stopped
+        causes = [stopped.cause or ""] if stopped else [todo.step or "" for todo in report.todo]
+        error.__cause__ = next((run.replies[name].exception for name in causes if name in run.replies), None)
+    return error

@@ -1,0 +1,265 @@
+"""`Scope`: a run whose steps are whichever tools get called inside it."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Token
+from functools import partial, wraps
+from types import TracebackType
+from typing import Any, Self, TypeVar, cast
+
+from amends.core import events as ev
+from amends.core.agenda import Agenda
+from amends.core.matching import ToolCall, Visit
+from amends.core.step import Step
+from amends.core.verdicts import FINAL, status
+from amends.definition.context import CallSite, Place, call_site, place
+from amends.definition.faults import storable
+from amends.definition.frameworks import is_pause
+from amends.definition.function import is_async
+from amends.definition.options import Duration, of_type, seconds
+from amends.definition.tool import SELF, Tool
+from amends.engine.requests import Procedure
+from amends.engine.scope import begin, call_tool, come_back, leave
+from amends.errors import AmendsError, DefinitionError, RunClosed, RunMismatch
+from amends.report.model import Report
+from amends.runtime.answers import answer
+from amends.runtime.committer import Ticket
+from amends.runtime.driver import Driver
+from amends.runtime.host import INTERRUPTS, Host
+from amends.runtime.live import AlreadyStarted, LiveRun
+from amends.runtime.sagas import abandon, failure, read_existing, run_id_or_new, store_context
+from amends.runtime.threads import finish, running_loop
+
+F = TypeVar("F", bound=Callable[..., Any])
+_NO_SITE = CallSite()
+
+
+class Scope:
+    """Made by `Orchestrator.scope`, and entered once, with `with` or `async with`."""
+
+    def __init__(
+        self, host: Host, run_id: str | None, atomic: bool, replay: bool | None, context: Any, deadline: Duration | None
+    ) -> None:
+        self._host = host
+        self.run_id = run_id_or_new(run_id, host.clock.now())
+        self._atomic = of_type("scope", "atomic", atomic, bool)
+        self._replay = None if replay is None else of_type("scope", "replay", replay, bool)
+        self._context = store_context(context)
+        self._deadline = None if deadline is None else seconds("scope", "deadline", deadline)
+        self._run: LiveRun | None = None
+        self._visit = Visit(1, self._replay)
+        self._tools: dict[str, Tool] = {}
+        self._selves_seen: set[str] = set()
+        self._aborted = False
+        self._token: Token[Place | None] | None = None
+
+    @property
+    def report(self) -> Report:
+        """The run so far; after the way out, its result."""
+        return self._host.report_of(self._live)
+
+    def abort(self, reason: str = "aborted") -> None:
+        """Takes no more calls, and turns the run back on the way out without raising."""
+        self._declare(lambda now: ev.TurnedBack(at=now, reason=storable(str(reason), 2_000)))
+        self._aborted = True
+
+    def commit(self) -> None:
+        """Accepts the failures so far, so that they no longer turn the run back."""
+        self._declare(lambda now: ev.FailuresAccepted(at=now))
+
+    def suspend(self) -> None:
+        """Makes the run wait, on the way out, to be entered again under the same id."""
+        self._check_inside()
+        self._visit.suspended = True
+
+    def bind(self, fn: F) -> F:
+        """`fn`, made to run in this scope on whichever thread or task calls it."""
+
+        def bound(*args: Any, **kwargs: Any) -> Any:
+            token = place.set(self)
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                place.reset(token)
+
+        async def abound(*args: Any, **kwargs: Any) -> Any:
+            token = place.set(self)
+            try:
+                return await fn(*args, **kwargs)
+            finally:
+                place.reset(token)
+
+        return cast(F, wraps(fn)(abound if is_async(fn) else bound))
+
+    def __enter__(self) -> Self:
+        finish(self._enter(self._host.sync))
+        return self
+
+    async def __aenter__(self) -> Self:
+        await self._enter(self._host.aio)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool | None:
+        return finish(self._exit(self._host.sync, error))
+
+    async def __aexit__(self, kind: type | None, error: BaseException | None, tb: TracebackType | None) -> bool | None:
+        return await self._exit(self._host.aio, error)
+
+    def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return finish(self._call(self._host.sync, tool, args, kwargs))()
+
+    async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run, loop = self._live, asyncio.get_running_loop()
+        run.callers.append(loop)
+        try:
+            return (await self._call(self._host.aio, tool, args, kwargs))()
+        finally:
+            run.callers.remove(loop)
+
+    @property
+    def _live(self) -> LiveRun:
+        if self._run is None:
+            raise AmendsError(f"the scope of run {self.run_id!r} has not been entered")
+        return self._run
+
+    def _check_inside(self) -> LiveRun:
+        run = self._live
+        if self._visit.over:
+            raise RunClosed(f"the scope of run {self.run_id!r} has ended")
+        return run
+
+    def _declare(self, event: Callable[[float], ev.Event]) -> None:
+        run, driver = self._check_inside(), self._host.sync
+        with run.lock:
+            run.check()
+            if run.state.phase == "open":
+                run.emit(event(self._host.clock.now()), fact=True)
+            elif isinstance(event(0.0), ev.TurnedBack) and not run.state.stopped:
+                raise RunClosed(f"run {self.run_id!r} has already ended; use undo to turn it back")
+        if running_loop() is None:
+            finish(driver.drive(run, run.commit()))
+        else:
+            driver.committer.submit(Ticket(run))
+
+    async def _enter(self, driver: Driver) -> None:
+        if self._run is not None:
+            raise AmendsError(f"this scope was already entered; call scope({self.run_id!r}) again to go on")
+        host, now = self._host, self._host.clock.now()
+        deadline = None if self._deadline is None else now + self._deadline
+        run = host.create(
+            self.run_id, None, True, at=now, atomic=self._atomic, context=self._context, deadline=deadline
+        )
+        try:
+            await self._prepare(driver, run, begin(run))
+        except AlreadyStarted:
+            run = await driver.blocking(self._take, partial(abandon, host))
+            run.loop = running_loop()
+            if not run.released:
+                await self._prepare(driver, run, come_back(run, host.dead_workers(run), deadline))
+        self._run, self._visit.entry = run, run.state.entry + (run.state.phase != "open")
+        self._token = place.set(self)
+
+    async def _prepare(self, driver: Driver, run: LiveRun, procedure: Procedure[None]) -> None:
+        try:
+            await driver.drive(run, procedure)
+        except BaseException:
+            await self._host.let_go(driver, run)
+            raise
+
+    def _take(self) -> LiveRun:
+        host, registry = self._host, self._host.registry
+        stored, state = read_existing(host, self.run_id, None, self._context)
+        if state.start.atomic != self._atomic:
+            raise RunMismatch(f"run {self.run_id!r} began with atomic={state.start.atomic}; enter it the same way")
+        memory = registry.memory_of(state)
+        if status(Agenda(state)) in FINAL:  # it can only replay, which needs no lease
+            return host.open(state, stored, None, None, memory)
+        if obstacle := registry.obstacle(state, memory):
+            raise RunMismatch(f"run {self.run_id!r} cannot be entered: {obstacle}")
+        return host.claim(stored, state)
+
+    async def _exit(self, driver: Driver, error: BaseException | None) -> bool | None:
+        host, run = self._host, self._live
+        if self._token is not None:
+            with suppress(ValueError):  # a generator may leave the scope in another context than it entered it
+                place.reset(self._token)
+        with run.lock:
+            self._visit.over = True
+            let_go_already, run.driven = run.driven, True
+        if let_go_already:
+            if error is None:
+                run.check()
+            return None
+        if isinstance(error, INTERRUPTS):
+            await driver.shielded(host.turn_back(driver, run, error))
+            return None
+        if error is not None and not isinstance(error, Exception):
+            await host.let_go(driver, run)
+            return None
+        self._visit.suspended |= error is not None and is_pause(error)
+        reason = None if error is None else storable(f"{type(error).__name__} was raised: {error}", 300)
+        report = await host.hold(driver, run, leave(run, self._visit, reason), caller=True)
+        if error is not None:
+            if self._aborted and isinstance(error, RunClosed):
+                return True
+            error.add_note(str(report))
+        elif not self._aborted and report.status != "completed" and (report.reason or report.status != "waiting"):
+            raise failure(report, run)
+        return None
+
+    async def _call(
+        self, driver: Driver, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[], Any]:
+        """Returns what gives the caller its result or raises its error, outside this coroutine."""
+        run, site = self._live, call_site.get() or _NO_SITE
+        memory = run.bindings.memory
+        stored, live = tool.store_arguments(tool.by_name(args, kwargs))
+        unrecorded = {name: value for name, value in live.items() if name not in stored}
+        self._admit(tool, unrecorded)
+        fingerprint = hashlib.sha256(json.dumps([tool.name, stored], sort_keys=True).encode()).hexdigest()[:32]
+        call_id = None if site.id is None else storable(str(site.id), 255)
+        call = ToolCall(tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal)
+        names: list[str] = []
+
+        def matched(step: Step) -> None:
+            names.append(step.name)
+            memory.arguments[step.name] = live
+
+        token = call_site.set(None)
+        try:
+            found = await driver.drive(run, call_tool(run, self._visit, call, matched))
+        except BaseException:
+            for name in names:
+                run.cancels.get(name, lambda: None)()
+            raise
+        finally:
+            call_site.reset(token)
+            for name in names:
+                step = run.state.steps.get(name)
+                memory.arguments.pop(name, None)
+                if unrecorded and step and (step.action.verdict is None or step.has_alternative):
+                    memory.arguments[name] = unrecorded  # for the call that is still to be made
+        with run.lock:
+            return answer(run, tool, found, site.proposal)
+
+    def _admit(self, tool: Tool, unrecorded: dict[str, Any]) -> None:
+        """Refuses a tool that could not be compensated later, before its first effect."""
+        memory, registry = self._live.bindings.memory, self._host.registry
+        if self._tools.setdefault(tool.name, tool) is not tool:
+            raise DefinitionError(f"run {self.run_id!r} already has another tool named {tool.name!r}; use name=")
+        if unrecorded or tool.unrecorded or tool.alternatives:
+            for each in (tool, *tool.alternatives):
+                each.check_provided(
+                    ((each.unrecorded | unrecorded.keys()) & each.named_by_hooks) - {*SELF}, registry.provide
+                )
+            for name in unrecorded.keys() & SELF:
+                if memory.selves.setdefault(tool.name, unrecorded[name]) is not unrecorded[name]:
+                    if tool.name in self._selves_seen:
+                        raise DefinitionError(f"{tool.where}: one run uses one `self` per tool, and this is a second")
+                    memory.selves[tool.name] = unrecorded[name]
+                self._selves_seen.add(tool.name)
+        memory.tools[tool.name] = tool
+        registry.add_tool(tool)

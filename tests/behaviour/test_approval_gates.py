@@ -202,8 +202,9 @@ def test_policy_sees_every_action_and_compensation(boot, world):
         ("hotel", "action", "automatic"),
         ("flight", "compensation", "conditional"),
     ]
+    assert seen[0].arguments == {"item": "x"}
     last = seen[-1]
-    assert (last.run_id, last.arguments, last.context, last.cost) == (RUN, {"item": "x"}, {"a": 1}, 5)
+    assert (last.run_id, last.arguments, last.context, last.cost) == (RUN, {"result": "flight-1"}, {"a": 1}, 5)
     assert last.report.steps["hotel"].status == "failed"
 
 

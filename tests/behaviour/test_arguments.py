@@ -191,7 +191,7 @@ def test_a_method_is_compensated_on_its_own_object(app, world, way_in):
         app.play(world.saga("hotel", Saga("s").step("reserve", client.reserve)), {"room": "4"})
     else:
         with app.scope() as scope:
-            client.reserve("4")
+            app.call(client.reserve, "4")
             assert client.rooms == ["4"]
             scope.abort("no")
 
@@ -202,8 +202,8 @@ def test_a_method_is_compensated_on_its_own_object(app, world, way_in):
 @pytest.mark.parametrize("self_from", ["tools", "provide"])
 def test_a_method_is_compensated_after_a_restart(boot, self_from):
     client = Client()
-    with boot().scope():
-        client.reserve("4")
+    with (app := boot()).scope():
+        app.call(client.reserve, "4")
     if self_from == "tools":
         worker = boot(tools=[client.reserve])
     else:
@@ -218,9 +218,9 @@ def test_a_method_is_compensated_after_a_restart(boot, self_from):
 def test_one_run_uses_one_self_for_a_tool(app):
     one, other = Client(), Client()
     with app.scope(atomic=False):
-        one.reserve("4")
-        with pytest.raises(AmendsError):
-            other.reserve("5")
+        app.call(one.reserve, "4")
+        with pytest.raises(AmendsError, match="self"):
+            app.call(other.reserve, "5")
     assert other.rooms == []
 
 
@@ -228,7 +228,7 @@ def test_one_run_uses_one_self_for_a_tool(app):
 def test_each_run_is_compensated_on_the_object_that_it_used(app):
     one, other = Client(), Client()
     with app.scope("one") as scope:
-        one.reserve("4")
+        app.call(one.reserve, "4")
 
         def second_tenant():
             with app.orchestrator.scope("other"):
@@ -249,7 +249,7 @@ def test_a_secret_argument_is_passed_on_but_never_stored(app):
         seen.append(password.get_secret_value())
 
     with app.scope():
-        log_in("ops", SecretStr("hunter2"))
+        app.call(log_in, "ops", SecretStr("hunter2"))
 
     assert (seen, app.step("log_in").arguments) == (["hunter2"], {"user": "ops"})
     assert "hunter2" not in repr(app.history(RUN))

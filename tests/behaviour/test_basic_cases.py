@@ -122,7 +122,7 @@ def test_the_run_stops_just_before_an_irreversible_step(app, world):
     app.expect("completed", "+flight +ticket", succeeded="flight ticket")
     assert [(e.type, e.by) for e in app.history(RUN) if e.step == "ticket"][-3:] == [
         ("approval_decided", "ops"),
-        ("intent", None),
+        ("intent", "ops"),
         ("outcome", None),
     ]
 

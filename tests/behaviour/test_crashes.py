@@ -194,7 +194,7 @@ def test_a_scope_whose_process_died_can_be_entered_again(boot, world, crash):
     world.script("hotel", KILLED_AFTER)
     crash(lambda: die_in_scope(boot(), flight, hotel))
 
-    with (app := boot()).scope(replay=True):
+    with (app := boot(tools=[flight, hotel])).scope(replay=True):
         assert [app.call(hotel), app.call(flight)] == ["hotel-1", "flight-1"]
         app.call(world.tool("car"))
     app.expect("completed", FORWARD)

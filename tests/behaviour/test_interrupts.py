@@ -110,7 +110,7 @@ def test_cancelling_recovery_only_lets_go(app, world, clock):
     cancel_at([world.hold("hotel")], app.orchestrator.arecover())
     assert world.effects == "+flight"
 
-    app.recover()
+    eventually(app.recover)  # The run is held until its call in flight has ended.
     app.expect("completed", "+flight +hotel")
 
 

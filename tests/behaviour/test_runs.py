@@ -25,6 +25,22 @@ def test_a_finished_run_makes_no_call(boot, world):
     assert world.calls == ["flight", "flight"]
 
 
+@pytest.mark.parametrize("hook", ["args", "idempotency_key", "approval", "snapshot", "check", "policy"])
+def test_a_finished_run_calls_no_hook_either(boot, world, hook):
+    calls = []
+
+    def called(*_):
+        calls.append(hook)
+        return {"args": {}, "idempotency_key": "key-1", "approval": False}.get(hook)
+
+    app = boot(policy=called) if hook == "policy" else boot()
+    saga = Saga("trip").step("flight", world.tool("flight"), **({} if hook == "policy" else {hook: lambda: called()}))
+    first = app.play(saga)
+
+    assert app.play(saga) == first == app.expect("completed", "+flight")
+    assert calls == [hook]
+
+
 def test_runs_without_an_id_are_distinct(app, world):
     saga = world.saga("flight")
     assert len({app.run(saga).run_id, app.run(saga).run_id, app.start(saga)}) == 3

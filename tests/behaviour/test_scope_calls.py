@@ -122,13 +122,16 @@ def test_only_a_read_only_tool_may_be_called_inside_a_step(app, world, inner, wa
 
     @compensable(compensate=lambda: None)
     def outer() -> None:
-        answers.append(app.attempt(tool))
+        try:
+            answers.append(tool())
+        except NestedCall as refusal:
+            answers.append(refusal)
 
     if way_in == "saga":
         app.play(world.saga("").step("outer", outer))
     else:
         with app.scope():
-            outer()
+            app.call(outer)
 
     if inner == "read_only":
         assert answers == ["inner-1"]

@@ -42,7 +42,7 @@ def test_other_arguments_inherit_no_approval(app, world):
 
 def test_asking_again_while_an_approval_is_pending_makes_no_second_request(app, world):
     hotel = world.tool("hotel", approval=True)
-    first_entry(app, (hotel, "Ritz", "call-1"), (hotel, "Ritz", "call-2"))
+    first_entry(app, (hotel, "Ritz", None), (hotel, "Ritz", None))
     first_entry(app, (hotel, "Ritz", "call-3"))
 
     assert len(app.approvals()) == 1
@@ -140,6 +140,14 @@ def test_a_later_entry_compensates_what_an_earlier_one_did(boot, world):
         scope.abort("no")
 
     app.expect("compensated", "+flight +hotel -hotel -flight")
+
+
+def test_a_scope_is_not_entered_where_its_earlier_calls_could_not_be_compensated(boot, world):
+    first_entry(boot(), (world.tool("flight"), "Osaka", None))
+    with pytest.raises(RunMismatch, match="flight"), (app := boot()).scope():
+        app.call(world.tool("hotel"))
+
+    app.expect("waiting", "+flight")
 
 
 def test_a_finished_scope_replays_its_calls_and_refuses_new_ones(app, world):

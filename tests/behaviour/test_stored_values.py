@@ -60,9 +60,9 @@ def test_a_compensation_sees_equal_values_with_and_without_a_restart(boot, annot
     seen = []
     tools = [tool_for(number, kind) for number, (kind, _) in enumerate(VALUES)]
     for run_id in ("live", "restarted"):
-        with boot().scope(run_id) as scope:
+        with (app := boot()).scope(run_id) as scope:
             for tool, (_, value) in zip(tools, VALUES, strict=True):
-                tool(value)
+                app.call(tool, value)
             if run_id == "live":
                 scope.abort("no")
     (worker := boot(tools=tools)).undo("restarted", by="ops")
@@ -86,7 +86,7 @@ def test_changing_a_value_afterwards_does_not_change_the_record(app):
         return [3]
 
     with app.scope() as scope:
-        book([1]).append(4)
+        app.call(book, [1]).append(4)
         scope.abort("no")
     assert seen == [([1], [3])]
 
@@ -143,7 +143,7 @@ def test_record_chooses_what_is_stored_while_the_agent_gets_the_whole_result(app
         return Account(name="ops", password="hunter2")
 
     with app.scope() as scope:
-        assert sign_up().password.get_secret_value() == "hunter2"
+        assert app.call(sign_up).password.get_secret_value() == "hunter2"
         scope.abort("no")
     assert (seen, app.step("sign_up").result) == (["ops"], "ops")
 

@@ -62,8 +62,14 @@ class App:
                 self._await = asyncio.run
 
     def call(self, tool: Any, *args: Any, call_id: str | None = None, **kwargs: Any) -> Any:
+        """Call a tool. In an async scope a sync one goes to a thread, as it does in agent frameworks."""
+
         def tagged() -> Any:
             return tool_call(call_id) if call_id else contextlib.nullcontext()
+
+        def call() -> Any:
+            with tagged():
+                return tool(*args, **kwargs)
 
         async def acall() -> Any:
             with tagged():
@@ -71,8 +77,7 @@ class App:
 
         if inspect.iscoroutinefunction(tool):
             return self._await(acall())
-        with tagged():
-            return tool(*args, **kwargs)
+        return self._await(asyncio.to_thread(call)) if self._await is not asyncio.run else call()
 
     def attempt(self, tool: Any, *args: Any, **kwargs: Any) -> Any:
         """Call a tool as a framework does: its error becomes its answer."""

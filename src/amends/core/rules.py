@@ -39,7 +39,6 @@ class CallRules(Frozen):
     hooks: tuple[str, ...]
     window: float | None = None
     cost: str | None = None
-    takes: tuple[str, ...] | None = None  # a compensation's stored parameters, to show whoever approves it
     needs_result: bool | None = None
 
 

@@ -72,8 +72,9 @@ class Step:
         return derive_key(self.action.key, kind, self.rounds)
 
     def compensation_arguments(self) -> dict[str, Any]:
-        known = {**(self.arguments or {}), "result": self.action.result, "snapshot": self.snapshot}
-        return {name: known[name] for name in self.call("compensation").rules.takes or () if name in known}
+        """What a compensation has to go on, for whoever judges it."""
+        result = {"result": self.action.result} if self.call("compensation").rules.needs_result else {}
+        return {**(self.arguments or {}), **result, **({} if self.snapshot is None else {"snapshot": self.snapshot})}
 
     def apply(self, event: ev.StepEvent) -> None:
         call = self.call(event.kind)

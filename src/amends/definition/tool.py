@@ -271,7 +271,6 @@ class Tool:
             compensation = call.rules(
                 window=undo.window,
                 cost=None if callable(undo.cost) else undo.cost,
-                takes=(*call.function.defaults, *(self.parameters if call.function.takes_any_keyword else ())),
                 needs_result=undo.reread is not None or any("result" in hook.defaults for hook in readers),
             )
         fields: dict[str, Any] = {

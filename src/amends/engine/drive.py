@@ -52,9 +52,9 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
                 yield from ask_approver(run, request)
         if run.changes == changes:
             yield from notify(run)
-            changes = run.changes
+            changes, rebases = run.changes, run.rebases
             yield from run.commit(Commit(verify=True, release=not run.detached))
-            if run.changes == changes or run.released:
+            if run.changes == changes or (run.released and run.rebases == rebases):
                 return
 
 
@@ -150,6 +150,7 @@ def notify(run: Run) -> Procedure[None]:
     if not run.settings.has_on_attention or set(unnoticed(run.agenda)) <= run.asked_for_attention:
         return
     yield from run.commit()
+    run.check()
     if needs := unnoticed(run.agenda):
         run.asked_for_attention.update(needs)
         reply: Reply = yield Invoke("on_attention")

@@ -59,7 +59,7 @@ def todo_text(todo: Todo) -> str:
 def report_text(report: Report) -> str:
     lines = [f"Run {printable(report.run_id)} {_HEADLINES[report.status]}."]
     if report.reason:
-        lines.append(f"Why: {printable(report.reason)}.")
+        lines.append(f"Why: {printable(report.reason).rstrip('.')}.")
     listed = {*report.succeeded, *report.compensated, *report.corrected, *report.failed, *report.unresolved}
     steps = report.steps
     sections = {

@@ -127,6 +127,7 @@ class LiveRun(Run):
             self.stop(gone if self.stored_seq else AlreadyStarted(f"run {self.id!r} already exists"))
             self.pending.clear()
             self.released = True
+            self.rebases += 1
         else:
             if (
                 stored.records[self.stored_seq - 1 :][:1] == []

@@ -14,7 +14,7 @@ from amends.definition.saga import Saga
 from amends.definition.values import Unstorable, untyped
 from amends.engine.drive import drive, take_over
 from amends.engine.requests import Procedure
-from amends.errors import InvalidInput, RunMismatch, RunNotFound, SagaFailed
+from amends.errors import InvalidInput, Paused, RunMismatch, RunNotFound, SagaFailed
 from amends.ledger.protocol import PRUNED, Stored
 from amends.report.model import Report
 from amends.runtime.driver import Driver
@@ -42,9 +42,9 @@ def read_existing(host: Host, run_id: str, saga: Saga | None, context: Any) -> t
     """The run with that id, if it is a run of that saga, or a scope, with that context."""
     host.check_open()
     stored = host.ledger.read(run_id)
-    if stored is None or stored.summary.status == PRUNED:
-        if stored is None:
-            raise RunNotFound(f"there is no run {run_id!r}")
+    if stored is None:
+        raise RunNotFound(f"there is no run {run_id!r}")
+    if stored.summary.status == PRUNED:
         raise RunMismatch(f"run {run_id!r} finished and was pruned, and its id stays taken; use a new one")
     state = host.state_of(stored)
     found, wanted = (f"saga {name!r}" if name else "a scope" for name in (state.start.saga, saga and saga.name))
@@ -63,6 +63,7 @@ class SagaCall:
         self.host, self.saga, self.context = host, saga, store_context(context)
         self.now = host.clock.now()
         self.run_id = run_id_or_new(run_id, self.now)
+        self.may_exist = run_id is not None
         self.compares_input = input is not None
         self.generated: Collection[str] = ()
         self.refusal: InvalidInput | None = None
@@ -74,8 +75,7 @@ class SagaCall:
             self.refusal = error  # no input is needed to continue a run
 
     async def start(self, driver: Driver) -> str:
-        host = self.host
-        if self.refusal is None:
+        while not (self.may_exist and await driver.blocking(self._existing)):
             run = self._create(owned=False)
             try:
                 await driver.drive(run, run.commit())
@@ -83,32 +83,29 @@ class SagaCall:
                 if run.span is not None:
                     run.span.end("running")
             if run.halt is None:
-                self._register()
-                host.wake_workers()
-                return self.run_id
-        await driver.blocking(self._existing)
+                self.host.wake_workers()
+                break
+            self.may_exist = True
         return self.run_id
 
     async def run(self, driver: Driver, check: bool) -> Report:
-        host, report = self.host, None
-        if self.refusal is None:
+        host = self.host
+        found = await driver.blocking(self._take, partial(abandon, host)) if self.may_exist else None
+        if isinstance(found, Report):
+            return _checked(found, None) if check else found
+        if found is None:
             run = self._create(owned=True)
-            try:
-                report = await host.hold(driver, run, drive(run), caller=True)
-            except AlreadyStarted:
-                if run.stored_seq:
-                    raise
-            finally:
-                if run.stored_seq:
-                    self._register()
-        if report is None:
-            found = await driver.blocking(self._take, partial(abandon, host))
-            if isinstance(found, Report):
-                return _checked(found, None) if check else found
-            run, run.loop = found, running_loop()
-            report = await host.hold(driver, run, _resume(run, host.dead_workers(run)), caller=True)
+            procedure = drive(run)
+        else:
+            run, found.loop = found, running_loop()
+            procedure = _resume(run, host.dead_workers(run))
+        try:
+            report = await host.hold(driver, run, procedure, caller=True)
+        except AlreadyStarted:  # another caller created it just now
+            self.may_exist = True
+            return await self.run(driver, check)
         for name in run.agenda.paused:
-            if (reply := run.replies.get(name)) and reply.exception:
+            if (reply := run.replies.get(name)) and reply.exception and not isinstance(reply.exception, Paused):
                 raise reply.exception  # the framework that raised it is waiting to catch it
         return _checked(report, run) if check else report
 
@@ -117,6 +114,7 @@ class SagaCall:
 
     def _create(self, owned: bool) -> LiveRun:
         saga = self.saga
+        self._register()
         return self.host.create(
             self.run_id,
             saga,
@@ -131,11 +129,13 @@ class SagaCall:
             deadline=None if saga.deadline is None else self.now + saga.deadline,
         )
 
-    def _existing(self) -> tuple[Stored, RunState]:
+    def _existing(self) -> tuple[Stored, RunState] | None:
         try:
             stored, state = read_existing(self.host, self.run_id, self.saga, self.context)
-        except RunNotFound as error:
-            raise self.refusal or error from None
+        except RunNotFound:
+            if self.refusal is not None:
+                raise self.refusal from None
+            return None
         recorded = state.start.input or {}
         if self.compares_input:
             added = self.input.keys() - recorded.keys() if state.start.version != self.saga.version else ()
@@ -144,9 +144,11 @@ class SagaCall:
                 raise RunMismatch(f"run {self.run_id!r} began with another input ({', '.join(other)}); use a new id")
         return stored, state
 
-    def _take(self) -> LiveRun | Report:
+    def _take(self) -> LiveRun | Report | None:
         host, registry = self.host, self.host.registry
-        stored, state = self._existing()
+        if (existing := self._existing()) is None:
+            return None
+        stored, state = existing
         agenda = Agenda(state)
         if status(agenda) in FINAL:
             return host.report(agenda)

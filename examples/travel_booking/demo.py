@@ -43,6 +43,8 @@ def book(fault: str, folder: Path) -> None:
     with open_orchestrator(folder, services, ask=fault == "ticket") as orchestrator:
         # Without check=False, a trip that was not booked raises SagaFailed with the same report.
         report = orchestrator.run(trip_saga(services), OSAKA, run_id=RUN_ID, check=False)
+        if fault == "lost-reply":
+            show_history(orchestrator, "payment")
         show(report, services)
         while report.status not in FINAL:
             report = wait_for_a_person(orchestrator, report)
@@ -60,9 +62,15 @@ def crash_and_recover(folder: Path) -> None:
     services = Services(folder)
     with open_orchestrator(folder, services) as orchestrator:
         show(orchestrator.report(RUN_ID), services)
-        print("Another process calls recover():\n")
+        print("Another process calls recover().\n")
         for report in orchestrator.recover():
+            show_history(orchestrator, "payment")
             show(report, services)
+
+
+def show_history(orchestrator: Orchestrator, step: str) -> None:
+    entries = [f"  {entry.text}\n" for entry in orchestrator.history(RUN_ID) if entry.step == step]
+    print(f"What the ledger says of the {step}:\n{''.join(entries)}")
 
 
 def wait_for_a_person(orchestrator: Orchestrator, stuck: Report) -> Report:

@@ -1,0 +1,52 @@
+# Each target sets up the environment that it needs, in .venv. Only Python 3.11 or later is required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-all lint soak bench clean
+
+demo: $(VENV)/.base
+	@$(BIN)/python -m examples.travel_booking $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto $(ARGS)
+
+# Also the frameworks, and the tests that start real servers. CONTRIBUTING.md lists the programs that they need.
+test-all: $(VENV)/.dev
+	AMENDS_TEST_SERVERS=1 $(BIN)/python -m pytest -q -n auto $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(ARGS)
+
+# The peers get an environment of their own.
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) .venv-bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[test]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml examples/real_services/requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]' -r examples/real_services/requirements.txt
+	@touch $@
+
+.venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install -q -e '.[langchain,openai-agents,pydantic-ai,postgres,temporal,console]' -r benchmarks/requirements.txt
+	@touch $@

@@ -204,7 +204,8 @@ def test_policy_sees_every_action_and_compensation(boot, world):
     ]
     assert seen[0].arguments == {"item": "x"}
     last = seen[-1]
-    assert (last.run_id, last.arguments, last.context, last.cost) == (RUN, {"result": "flight-1"}, {"a": 1}, 5)
+    assert (last.run_id, last.context, last.cost) == (RUN, {"a": 1}, 5)
+    assert last.arguments == {"item": "x", "result": "flight-1"}
     assert last.report.steps["hotel"].status == "failed"
 
 

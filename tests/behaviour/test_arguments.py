@@ -253,3 +253,22 @@ def test_a_secret_argument_is_passed_on_but_never_stored(app):
 
     assert (seen, app.step("log_in").arguments) == (["hunter2"], {"user": "ops"})
     assert "hunter2" not in repr(app.history(RUN))
+
+
+def test_a_compensations_key_is_its_own_and_follows_from_a_custom_key(world):
+    world.always("hotel", REFUSED)
+    for _ in range(2):
+        with Orchestrator(MemoryLedger()) as orchestrator:
+            orchestrator.run(world.saga("pay hotel", pay={"idempotency_key": lambda: "order-7"}), check=False)
+
+    first, second = world.keys("undo pay")
+    assert first == second != "order-7"
+
+
+def test_of_runs_that_race_for_one_custom_key_one_has_the_effect(boot, world):
+    saga = world.saga("pay", pay={"idempotency_key": lambda: "order-7"})
+    with ThreadPoolExecutor(8) as pool:
+        reports = list(pool.map(lambda app: app.run(saga, check=False), [boot(), boot()] * 4))
+
+    assert sorted(report.status for report in reports) == ["compensated"] * 7 + ["completed"]
+    assert world.calls == ["pay"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import sqlite3
 from datetime import UTC, datetime
 
@@ -134,3 +135,16 @@ def test_prune_drops_only_old_finished_runs_and_leaves_their_ids_and_keys_taken(
         app.run(paid)
     assert isinstance(caught.value.__cause__, KeyReused)
     assert world.effects == "+pay +car +flight"
+
+
+@on_sqlite
+def test_an_export_shows_later_that_a_whole_run_was_removed(app, world, ledger):
+    app.play(world.saga("flight"))
+    app.export(kept := io.StringIO())
+    app.undo(RUN, by="ops")
+    assert app.verify(against=kept.getvalue().splitlines()) == 1
+
+    execute(ledger, "DELETE FROM events; DELETE FROM runs")
+    assert app.verify() == 0
+    with pytest.raises(LedgerCorrupt, match=RUN):
+        app.verify(against=kept.getvalue().splitlines())

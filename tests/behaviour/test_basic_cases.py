@@ -120,11 +120,9 @@ def test_the_run_stops_just_before_an_irreversible_step(app, world):
     app.grant()
     app.run(saga, run_id=RUN)
     app.expect("completed", "+flight +ticket", succeeded="flight ticket")
-    assert [(e.type, e.by) for e in app.history(RUN) if e.step == "ticket"][-3:] == [
-        ("approval_decided", "ops"),
-        ("intent", "ops"),
-        ("outcome", None),
-    ]
+    trail = [entry for entry in app.history(RUN) if entry.step == "ticket"]
+    assert [entry.type for entry in trail] == ["approval_requested", "approval_decided", "intent", "outcome"]
+    assert trail[1].by == app.step("ticket").approver == "ops"
 
 
 @pytest.mark.parametrize("answer", ["rejected", "expired"])

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from amends import DefinitionError, LedgerError, Saga, SQLiteLedger
+from amends import DefinitionError, InvalidInput, LedgerError, Saga, SQLiteLedger, compensable
 from support.app import RUN, async_only, sync_only
 from support.ledgers import Tapped, in_memory, on_sqlite
 from support.processes import PATIENCE, exit_code, in_thread
@@ -175,3 +175,17 @@ def test_a_saga_past_ten_thousand_steps_is_refused(app):
         for number in range(10_001):
             saga = saga.step(f"s{number}", nothing, compensability="read_only")
     assert number == 10_000
+
+
+@in_memory
+@sync_only
+def test_a_scope_past_ten_thousand_steps_refuses_the_call(app):
+    @compensable(compensability="read_only")
+    def search(page: int) -> None:
+        pages.append(page)
+
+    pages = []
+    with app.scope(), pytest.raises(InvalidInput, match="10,000"):
+        for page in range(10_001):
+            search(page)
+    assert len(pages) == 10_000

@@ -23,21 +23,30 @@ def trip(world, safety):
     return world.saga("flight hotel car", flight=step, hotel=step, car=step)
 
 
+def fresh_worlds(runner, folder):
+    for number in itertools.count(1):
+        world = World(asynchronous=runner == "async")
+        world.keep_on_disk(folder / f"world-{number}.jsonl")
+        yield number, world
+
+
+def dying_after(ledger, number):
+    return Tapped(ledger, after=lambda commit: commit == number and die())
+
+
 @pytest.mark.parametrize("direction", ["forward", "back"])
 @pytest.mark.parametrize("safety", ["lookup", None])
 def test_a_kill_after_any_commit_duplicates_and_orphans_nothing(
     boot, ledger, spawn, runner, tmp_path, safety, direction
 ):
     whole = FORWARD if direction == "forward" else AND_BACK
-    for number in itertools.count(1):
-        world = World(asynchronous=runner == "async")
-        world.keep_on_disk(tmp_path / f"world-{number}.jsonl")
+    for number, world in fresh_worlds(runner, tmp_path):
         if direction == "back":
             world.always("car", REFUSED)
         saga, run_id = trip(world, safety), f"trip-{number}"
 
         def doomed(saga=saga, run_id=run_id, number=number):
-            boot(Tapped(ledger, after=lambda commit: commit == number and die())).play(saga, run_id=run_id)
+            boot(dying_after(ledger, number)).play(saga, run_id=run_id)
 
         if (code := exit_code(spawn(doomed))) == 0:
             break
@@ -223,3 +232,28 @@ def test_a_scope_whose_tool_is_not_registered_is_left_and_the_tool_is_named(boot
 
     (app := boot(tools=[world.tool("flight")])).recover()
     app.expect("compensated", "+flight -flight")
+
+
+def test_a_kill_after_any_commit_of_a_scope_leaves_all_or_nothing(boot, ledger, spawn, runner, tmp_path):
+    ends = set()
+    for number, world in fresh_worlds(runner, tmp_path):
+        safe = {"lookup": world.lookup, "undo": {"lookup": world.lookup}}
+        tools = [world.tool("mail", defer=True, **safe), world.tool("flight", **safe), world.tool("hotel", **safe)]
+
+        def doomed(tools=tools, number=number):
+            with (app := boot(dying_after(ledger, number))).scope(f"chat-{number}"):
+                for tool in tools:
+                    app.call(tool)
+
+        if (code := exit_code(spawn(doomed))) == 0:
+            break
+        assert code == -signal.SIGKILL
+        (app := boot(tools=tools)).recover()
+        ends.add((app.report(f"chat-{number}").status, world.effects))
+
+    assert ends == {
+        ("compensated", ""),
+        ("compensated", "+flight -flight"),
+        ("compensated", AND_BACK),
+        ("completed", "+flight +hotel +mail"),
+    }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from amends import Failed, Paused, Transient, current
+from amends import Failed, Transient, current
 from support.app import RUN
 from support.ledgers import in_memory
 from support.world import (
@@ -101,8 +101,7 @@ def test_a_pause_uses_no_attempt_and_compensates_nothing(app, world):
     world.script("hotel", PAUSED, PAUSED)
     saga = world.saga("flight hotel", hotel={"retry": 1})
     for _ in range(2):
-        with pytest.raises(Paused):
-            app.play(saga)
+        app.play(saga)
         app.expect("waiting", "+flight")
     assert world.calls == ["flight", "hotel", "hotel"]
 

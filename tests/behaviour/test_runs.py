@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import pydantic
 import pytest
 
-from amends import AmendsError, Report, RunMismatch, RunNotFound, Saga, SagaFailed
+from amends import AmendsError, Compensability, Report, RunMismatch, RunNotFound, Saga, SagaFailed
 from support.app import RUN
 from support.ledgers import in_memory, on_sqlite
-from support.world import LOST_REPLY, REFUSED, raising
+from support.world import BUSY, LOST_REPLY, REFUSED, Fault, raising
 
 ASK = {"approval": True}
 
@@ -238,3 +238,31 @@ def test_a_closed_orchestrator_makes_no_call(app, world):
     with pytest.raises(AmendsError):
         app.play(world.saga("flight"))
     assert world.calls == []
+
+
+@in_memory
+def test_a_step_reports_its_times_and_attempts(app, world, clock):
+    began = clock.now()
+    world.script("flight", BUSY, Fault(then=lambda: clock.advance(7)))
+    step = app.play(world.saga("flight")).steps["flight"]
+
+    assert (step.started_at.timestamp(), step.finished_at.timestamp()) == pytest.approx((began, clock.now()), abs=0.01)
+    assert (step.attempts, step.error) == (2, None)
+
+
+@in_memory
+@pytest.mark.parametrize(
+    ("options", "compensability"),
+    [
+        ({}, "automatic"),
+        ({"undo": {"idempotent": True, "approval": True}}, "automatic"),
+        ({"undo": {"window": 60}}, "conditional"),
+        ({"undo": {"cost": 5}}, "conditional"),
+        ({"undo": {"check": lambda: True}}, "conditional"),
+        ({"undo": {"reread": lambda: ""}}, "conditional"),
+        ({"correct": lambda: None}, "mitigable"),
+        ({"compensability": Compensability("read_only")}, "read_only"),
+    ],
+)
+def test_compensability_follows_from_the_options(app, world, options, compensability):
+    assert app.play(world.saga("flight", flight=options)).steps["flight"].compensability == compensability

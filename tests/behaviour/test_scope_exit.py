@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from amends import ApprovalRequired, Paused, SagaFailed
+from amends import ApprovalRequired, Paused, RunClosed, SagaFailed
 from support.app import RUN, sync_only
 from support.processes import PATIENCE, in_thread
 from support.world import LOST_REPLY, LOST_REQUEST, PAUSED, REFUSED
@@ -177,3 +177,59 @@ def test_a_waiting_scope_is_left_alone_until_its_deadline(app, world, clock, ato
     clock.advance(2)
     app.recover()
     app.expect(*(("compensated", "+flight -flight") if atomic else ("completed", "+flight")))
+
+
+def test_a_scope_past_its_deadline_takes_no_more_calls(app, world, clock):
+    with pytest.raises(SagaFailed), app.scope(deadline=60):
+        app.call(world.tool("flight"))
+        clock.advance(61)
+        assert isinstance(app.attempt(world.tool("hotel")), RunClosed)
+
+    app.expect("compensated", "+flight -flight")
+
+
+def test_on_unknown_compensate_turns_a_scope_back(app, world):
+    world.script("hold", LOST_REPLY)
+    with pytest.raises(SagaFailed), app.scope():
+        app.call(world.tool("flight"))
+        app.attempt(world.tool("hold", compensate=world.sweep("hold"), on_unknown="compensate"))
+
+    assert app.report(RUN).status == "compensated"
+    assert sorted(world.effects.split()) == ["+flight", "+hold", "-flight", "-hold"]
+
+
+def test_a_chat_with_an_unknown_call_is_not_completed(app, world):
+    world.script("hotel", LOST_REPLY)
+    with pytest.raises(SagaFailed), app.scope(atomic=False):
+        app.call(world.tool("flight"))
+        app.attempt(world.tool("hotel"))
+
+    app.expect("needs_attention", "+flight +hotel", succeeded="flight", unresolved="hotel")
+
+
+def test_an_abort_past_a_pivot_compensates_nothing(app, world):
+    with app.scope() as scope:
+        app.call(world.tool("flight"))
+        app.call(world.tool("hotel", pivot=True))
+        scope.abort("no")
+
+    app.expect("needs_attention", "+flight +hotel")
+
+
+def test_a_scope_whose_approval_expires_turns_back(app, world, clock):
+    with app.scope():
+        app.call(world.tool("flight"))
+        app.attempt(world.tool("hotel", approval=True))
+    clock.advance(72 * 3600 + 1)
+    app.recover()
+
+    app.expect("compensated", "+flight -flight")
+
+
+@pytest.mark.parametrize(("gate", "status"), [("approver", "completed"), ("policy", "compensated")])
+def test_a_scopes_calls_pass_the_orchestrators_gates(boot, world, gate, status):
+    app = boot(approver=lambda approval: True, policy=lambda proposal: "deny" if gate == "policy" else "ask")
+    with contextlib.suppress(SagaFailed), app.scope():
+        app.attempt(world.tool("hotel"))
+
+    app.expect(status, "+hotel" if status == "completed" else "")

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextvars
+import os
+import socket
 import threading
 
 import pytest
 
-from amends import Saga, current
+from amends import DecisionError, OutcomeUnknown, Saga, current
 from support.app import RUN, async_only, sync_only
 from support.ledgers import in_memory
-from support.processes import eventually
+from support.processes import PATIENCE, eventually, in_thread
 from support.world import REFUSED
 
 HASTY = {"timeout": 0.03, "settle": 0.03}
@@ -176,3 +178,42 @@ def test_either_runner_takes_sync_and_async_functions_and_hooks(app, world, asyn
 
     app.expect("compensated", "+flight -flight")
     assert set(ran) == {*answers, *undo_answers, "on_failure"}
+
+
+@sync_only
+def test_a_call_on_the_callers_thread_is_only_reported_as_overdue(boot, world, clock):
+    gate, reader = world.hold("hotel"), boot()
+    running = in_thread(boot(lease=600).play, world.saga("hotel"))
+    gate.wait_for_caller()
+    clock.advance(29)
+    assert reader.report(RUN).todo == []
+    clock.advance(2)
+    (todo,) = reader.report(RUN).todo
+    assert all(word in todo.text for word in ("overdue", socket.gethostname(), str(os.getpid())))
+
+    gate.open()
+    running.result(PATIENCE)
+    reader.expect("completed", "+hotel")
+
+
+def test_a_late_result_after_an_aborted_scope_is_compensated(app, threaded):
+    gate = threaded.hold("hotel")
+    with app.scope() as scope:
+        assert isinstance(app.attempt(threaded.tool("hotel", **HASTY)), OutcomeUnknown)
+        scope.abort("no")
+    assert scope.report.status == "needs_attention"
+
+    gate.open()
+    eventually(lambda: app.report(RUN).status == "compensated")
+    app.expect("compensated", "+hotel -hotel")
+
+
+def test_a_late_refusal_settles_the_call(app, threaded):
+    gate = threaded.hold("hotel", lands=False, raises=REFUSED.raises)
+    app.play(threaded.saga("flight hotel", hotel=HASTY))
+    with pytest.raises(DecisionError):
+        app.decide("hotel", "did_not_happen")
+
+    gate.open()
+    eventually(lambda: app.report(RUN).status == "compensated")
+    app.expect("compensated", "+flight -flight", failed="hotel")

@@ -175,3 +175,37 @@ def test_a_value_just_under_the_limit_is_stored(app, world):
     app.play(world.saga("hotel"), {"item": item})
 
     assert app.expect("completed", "+hotel").steps["hotel"].arguments == {"item": item}
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_later_step_gets_a_rebuilt_result(boot, restarted):
+    def pick() -> Seat:
+        return Seat(12, Decimal("9.90"))
+
+    def pay(pick) -> None:
+        seen.append(pick)
+
+    seen = []
+    saga = Saga("s").step("pick", pick, compensability="read_only")
+    saga = saga.step("pay", pay, compensate=lambda: None, approval=restarted)
+    boot().play(saga)
+    if restarted:
+        boot().grant()
+        boot(sagas=[saga]).recover()
+
+    assert seen == [Seat(12, Decimal("9.90"))]
+
+
+@in_memory
+def test_a_later_step_never_gets_a_stand_in_for_a_result_that_was_not_stored(boot, world):
+    saga = Saga("s").step("hotel", booking(world, Any, object(), []))
+    saga = saga.step("mail", lambda hotel: seen.append(hotel), compensate=lambda: None, approval=True)
+    seen = []
+    boot().play(saga)
+    for approval in boot().approvals():
+        boot().approve(approval.id, by="ops")
+    (app := boot(sagas=[saga])).recover()
+
+    assert seen == []
+    assert app.report(RUN).status != "completed"
+    assert world.effects == "+hotel"

@@ -66,6 +66,7 @@ def test_a_mitigable_step_is_corrected_not_called_undone(app, world):
 
     report = app.expect("compensated", "+flight +mail -mail -flight", corrected="mail", compensated="flight")
     assert "correct" in str(report).lower()
+    assert ["mail" in incident for incident in report.incidents] == [True]
 
 
 def test_of_three_parallel_calls_all_are_settled_before_the_report(app, world):

@@ -1,0 +1,7 @@
+"""`amends copy`."""
+
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`amends mcp`."""
+
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    pass

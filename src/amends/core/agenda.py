@@ -26,6 +26,8 @@ class Agenda:
         elif state.changed:
             for step in dict.fromkeys(state.changed):
                 self._file(step)
+        else:
+            return self
         state.changed.clear()
         return self
 
@@ -115,7 +117,7 @@ class Agenda:
             self.stuck[name] = move
         elif move.what == "paused":
             self.paused[name] = move
-        elif move.what == "approval" or move.at > max(step.at, self._turned_at) + PATIENCE:
+        elif move.what == "approval" or (move.at and move.at > max(step.at, self._turned_at) + PATIENCE):
             self.timed[name] = move
             heappush(self._timers, (move.at, name))
         else:

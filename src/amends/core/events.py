@@ -38,8 +38,8 @@ class Event(Frozen):
 class Started(Event):
     """A declared saga with its steps, or a scope (`saga` is None)."""
 
-    type: Literal["started"] = "started"
-    format: int = FORMAT_VERSION
+    type: Literal["started"]
+    format: int
     nonce: str
     saga: str | None = None
     version: int | None = None
@@ -97,7 +97,7 @@ class Finished(Event):
 class StepAdded(Event):
     """A tool was called in a scope. `rules` come with the tool's first call only."""
 
-    type: Literal["step_added"] = "step_added"
+    type: Literal["step_added"]
     step: str
     tool: str
     rules: Rules | None = None

@@ -1,4 +1,7 @@
-"""A step's rules as plain data. They are stored with the run, so that reading and deciding need no definitions."""
+"""A step's rules as plain data. They are stored with the run, so that reading and deciding need no definitions.
+
+The ledger leaves out what equals a default here, so the defaults are part of its format.
+"""
 
 from enum import StrEnum
 from typing import Literal
@@ -31,29 +34,29 @@ class Frozen(BaseModel):
 class CallRules(Frozen):
     """How an action or a compensation is called."""
 
-    timeout: float | None = None
-    settle: float
-    idempotent: bool
+    timeout: float | None = 30.0
+    settle: float = 5.0
+    idempotent: bool = False
     key_lifetime: float | None = None
-    approval: bool
-    hooks: tuple[str, ...]
+    approval: bool = False
+    hooks: tuple[str, ...] = ()
     window: float | None = None
     cost: str | None = None
-    needs_result: bool | None = None
+    needs_result: bool = False
 
 
 class Rules(Frozen):
     """One tool, as a step or as a step's alternative."""
 
     tool: str
-    compensability: Compensability
-    pivot: bool
-    priority: int
-    depends_on: tuple[str, ...]
-    on_failure: Choice | Literal["hook"]
-    on_unknown: Literal["ask", "compensate"]
-    corrects: bool
-    returns_nothing: bool
+    compensability: Compensability = Compensability.AUTOMATIC
+    pivot: bool = False
+    priority: int = 0
+    depends_on: tuple[str, ...] = ()
+    on_failure: Choice | Literal["hook"] = "compensate"
+    on_unknown: Literal["ask", "compensate"] = "ask"
+    corrects: bool = False
+    returns_nothing: bool = False
     action: CallRules
     compensation: CallRules | None = None
     alternatives: tuple["Rules", ...] | None = None

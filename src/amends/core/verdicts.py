@@ -16,7 +16,7 @@ UNFINISHED: tuple[Status, ...] = ("running", "waiting", "compensating", "needs_a
 def status(agenda: Agenda) -> Status:
     state = agenda.state
     if state.phase == "open" or agenda.current().moving:
-        return "compensating" if state.going_back else "running"
+        return status_while_calling(state)
     if state.phase == "waiting":
         return "waiting"
     if agenda.stuck or stopped_past_pivot(agenda):
@@ -26,6 +26,10 @@ def status(agenda: Agenda) -> Status:
     if state.anything_left:
         return "closed"
     return "compensated" if state.going_back else "completed"
+
+
+def status_while_calling(state: RunState) -> Status:
+    return "compensating" if state.going_back else "running"
 
 
 def stopped_past_pivot(agenda: Agenda) -> bool:

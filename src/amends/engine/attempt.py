@@ -20,7 +20,8 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
     gates = Gates(run, step, call)
     try:
         yield from gates.until_approval()
-        yield from gates.after_approval()
+        if call.rules.hooks or run.settings.has_policy:
+            yield from gates.after_approval()
     except Shut:
         return
     assert run.worker is not None

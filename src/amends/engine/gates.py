@@ -72,8 +72,7 @@ class Gates:
             yield from self._reread()
         if "check" in hooks and "check" not in call.forced and not (yield from self._ask("check")).value:
             raise self._refuse("check", "its check said no")
-        if hooks:
-            self._check_standing()  # the hooks took time
+        self._check_standing()  # the hooks took time
 
     def _check_standing(self) -> None:
         run, step, call = self.run, self.step, self.call

@@ -49,7 +49,7 @@ class Run:
         self.asked: set[str] = set()  # approvals put to the inline approver
         self.asked_for_attention: set[str] = set()
         self.waiters: list[Callable[[], None]] = []
-        self._facts: set[int] = set()
+        self._facts: set[int] = set()  # by identity
 
     def begin(self) -> None:
         """Stages the first event of a new run."""
@@ -70,8 +70,7 @@ class Run:
 
     def stored(self, count: int) -> None:
         """The first `count` pending events are durable."""
-        for event in self.pending[:count]:
-            self._facts.discard(id(event))
+        self._facts.difference_update(map(id, self.pending[:count]))
         del self.pending[:count]
 
     def rebase(self, durable: Sequence[ev.Event], *, still_owner: bool = True) -> None:

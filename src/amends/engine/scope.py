@@ -94,6 +94,7 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
     earlier = state.calls_of.get(tool, 0)
     added = ev.StepAdded(
         at=run.now,
+        type="step_added",
         step=f"{tool}#{earlier + 1}" if earlier else tool,
         tool=tool,
         rules=None if state.tools.get(tool) == call.rules else call.rules,

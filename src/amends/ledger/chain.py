@@ -36,7 +36,8 @@ class Chain:
     def seal(self, previous: str, events: Sequence[ev.Event]) -> list[Record]:
         records = []
         for event in events:
-            body = event.__pydantic_serializer__.to_json(event, exclude_none=True)
+            has_rules = type(event) in (ev.Started, ev.StepAdded)
+            body = event.__pydantic_serializer__.to_json(event, exclude_defaults=has_rules, exclude_none=not has_rules)
             previous = self.link(previous, body)
             records.append(Record(body.decode(), previous))
         return records

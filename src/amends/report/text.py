@@ -18,8 +18,8 @@ _HEADLINES = {
 }
 _OWED = {
     None: "still stands",
-    "pending": "still stands, and has yet to be undone",
-    "waiting": "still stands; undoing it is waiting",
+    "pending": "still stands, and waits its turn to be undone",
+    "waiting": "still stands; undoing it waits for an approval or a later try",
     "running": "is being undone",
     "succeeded": "was undone, but may have taken effect twice",
     "failed": "still stands",
@@ -99,13 +99,13 @@ def _step_lines(step: StepReport, unresolved: bool) -> Iterator[str]:
     elif step.status == "succeeded" and step.compensation is None and step.result is not None and not step.external_id:
         notes.append(shown(step.result))
     if step.message:
-        notes.append(step.message[:300])
+        notes.append(" ".join(step.message[:300].split()))
     if step.unstored:
         notes.append(f"its result is not stored ({step.unstored})")
     if step.cost:
         notes.append(f"estimated cost {step.cost}")
     if step.approver:
-        notes.append(f"approved by {step.approver}")
+        notes.append("approved inline" if step.approver == "approver" else f"approved by {step.approver}")
     name = f"{step.name} ({step.external_id})" if step.external_id else step.name
     yield printable(f"  - {name}: {'; '.join(notes)}" if notes else f"  - {name}")
     for change in step.diff or () if unresolved else ():

@@ -64,7 +64,7 @@ def todos(agenda: Agenda, now: float, ledger: str | None) -> list[Todo]:
 
 def _problem_text(state: RunState, step: Step, move: Move) -> str:
     name, call = step.name, step.call(move.kind)
-    cause = call.error.message if call.error else "no error was recorded"
+    cause = " ".join(call.error.message[:300].split()) if call.error else "no error was recorded"
     undoing = "correcting" if step.rules.corrects else "undoing"
     match move.problem:
         case "unknown":

@@ -85,7 +85,9 @@ class Committer:
             try:
                 if run.unsure:
                     self._read_back(run, tickets)
-                verify, release = any(each.verify for each in tickets), any(each.release for each in tickets)
+                verify = release = False
+                for ticket in tickets:
+                    verify, release = verify or ticket.verify, release or ticket.release
                 with run.lock:
                     write = run.next_write(self._chain, verify, release)
             except Exception as error:

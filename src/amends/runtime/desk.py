@@ -9,8 +9,8 @@ from amends.core import decisions
 from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.verdicts import UNFINISHED, Status, due, pending_approvals
+from amends.definition.bindings import Memory
 from amends.definition.faults import storable
-from amends.definition.job import Memory
 from amends.definition.values import Unstorable, untyped
 from amends.engine.drive import decide
 from amends.errors import DecisionError, InvalidInput, LedgerCorrupt, RunNotFound
@@ -162,4 +162,4 @@ async def record(
     run = await driver.blocking(read)
     await driver.drive(run, decide(run, events))
     host.wake_workers()
-    return host.report_of(run)
+    return run.report()

@@ -4,30 +4,23 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
 from amends.definition.job import Caller, Job
+from amends.definition.step_job import job_for
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn, Wait
 from amends.errors import AmendsError
 from amends.runtime.clock import Clock
 from amends.runtime.committer import Committer, Ticket
+from amends.runtime.flight import Flight
 from amends.runtime.live import LiveRun
 from amends.runtime.logs import log
-from amends.runtime.threads import Bell, LoopBell, Pool, ThreadBell, finish, running_loop
+from amends.runtime.threads import Bell, LoopBell, Pool, ThreadBell, finish, on_thread, running_loop, start_task
 
 T = TypeVar("T")
 _GRACE = 0.05  # real seconds for a call that is just ending, before we go on without it
-_tasks: set["asyncio.Task[Any]"] = set()  # a loop holds its tasks only weakly
-
-
-def start_task(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    task = loop.create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-    return task
 
 
 class Driver:
@@ -83,11 +76,13 @@ class Driver:
                 resume, answer = procedure.throw, error
 
     async def commit(self, run: LiveRun, request: Commit) -> None:
-        ticket, bell = Ticket(run, *request), self.bell()
-        ticket.wake = bell.ring
+        ticket = Ticket(run, request.verify, request.release)
         self.committer.submit(ticket, here=self.writes_here)
         if not ticket.done:
-            await bell.wait()
+            bell = self.bell()
+            ticket.wake = bell.ring
+            if not ticket.done:  # it may have been answered before it had a bell
+                await bell.wait()
         if ticket.error is not None:
             raise ticket.error
 
@@ -115,7 +110,7 @@ class Driver:
                     run.waiters.remove(ring)
 
     async def invoke(self, run: LiveRun, request: Invoke) -> Reply:
-        job = run.bindings.job(request)
+        job = job_for(run.bindings, request, run)
         if not job.runs_user_code or self.runs_here(job):
             reply = finish(self.perform(run, job, partial(self._call_blocking, run, job)))
         else:
@@ -138,7 +133,7 @@ class Driver:
 
     async def _fly(self, run: LiveRun, job: Job) -> Reply:
         """Runs a job elsewhere, and waits for it no longer than its timeout."""
-        flight = _Flight(self, run, job)
+        flight = Flight(run, job, self.bell(), self.committer)
         timeout = job.timeout
         if job.is_async:
             loop = self.loop_for(run)
@@ -165,7 +160,7 @@ class Driver:
         return value
 
     async def _call_awaiting(self, function: Callable[[], Any], is_async: bool) -> Any:
-        value = function() if is_async else await _on_thread(self.pool, function)
+        value = function() if is_async else await on_thread(self.pool, function)
         return await value if inspect.isawaitable(value) else value
 
 
@@ -214,7 +209,7 @@ class AsyncDriver(Driver):
         start_task(asyncio.get_running_loop(), work)
 
     async def blocking(self, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
-        return await _on_thread(self.pool, work, abandon)
+        return await on_thread(self.pool, work, abandon)
 
     async def shielded(self, work: Coroutine[Any, Any, object]) -> None:
         await asyncio.shield(start_task(asyncio.get_running_loop(), work))
@@ -225,76 +220,6 @@ class AsyncDriver(Driver):
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
         home = run.loop
         return running_loop() or (home if home and home.is_running() else self.pool.loop())
-
-
-class _Flight:
-    """A job under way on another thread or task. An attempt that nobody waits for any more is still recorded."""
-
-    reply: Reply | None = None
-    _detached = False
-    _timed_out = False
-    _task: "asyncio.Task[Reply] | None" = None
-    _loop: asyncio.AbstractEventLoop | None = None
-
-    def __init__(self, driver: Driver, run: LiveRun, job: Job) -> None:
-        self._driver, self._run, self._job = driver, run, job
-        self._cancellable = job.is_async and job.request.hook == "attempt" and job.request.kind == "action"
-        self.bell = driver.bell()
-
-    def start_on(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Reply]) -> None:
-        def start() -> None:
-            self._task = task = start_task(loop, work)
-            timer = None if self._job.timeout is None else loop.call_later(self._job.timeout, self._expire)
-            task.add_done_callback(partial(self._task_ended, timer))
-
-        self._loop = loop
-        if self._cancellable:
-            self._run.cancels[self._job.request.step] = self.cancel
-        start() if running_loop() is loop else loop.call_soon_threadsafe(start)
-
-    def cancel(self) -> None:
-        if self._loop is not None and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
-
-    def _expire(self) -> None:
-        self._timed_out = True
-        self.cancel()
-
-    def _task_ended(self, timer: asyncio.TimerHandle | None, task: "asyncio.Task[Reply]") -> None:
-        if timer is not None:
-            timer.cancel()
-        reply = Reply("withdrawn", delay=0.0) if task.cancelled() else task.result()  # cancelled before it began
-        if self._timed_out and reply.ending == "unknown" and isinstance(reply.exception, asyncio.CancelledError):
-            reply = self._job.timed_out(still_running=False)
-        self.land(reply)
-
-    def land(self, reply: Reply) -> None:
-        run, request = self._run, self._job.request
-        with run.lock:
-            self.reply = reply
-            if self._cancellable:
-                run.cancels.pop(request.step, None)
-            if self._detached and request.late is not None:
-                run.detached.discard((request.step, request.kind))
-                run.now = self._driver.clock.now()
-                request.late(reply)
-                run.touch()
-                self._driver.committer.submit(Ticket(run))
-        self.bell.ring()
-
-    def detach(self, interrupted: bool) -> Reply | None:
-        """Stops waiting. Returns the reply if it came after all."""
-        run, request = self._run, self._job.request
-        with run.lock:
-            if request.late is None:
-                self.cancel()
-            elif self.reply is None:
-                self._detached = True
-                run.detached.add((request.step, request.kind))
-            elif interrupted:
-                run.now = self._driver.clock.now()
-                request.late(self.reply)
-            return self.reply
 
 
 async def _traced(run: LiveRun, job: Job, caller: Caller) -> Reply:
@@ -311,23 +236,3 @@ async def _within(awaitable: Awaitable[Any], timeout: float | None) -> tuple[boo
             return False, await awaitable
     except BaseException as error:  # an interrupt raised here is the waiting thread's, and must not stop this loop
         return True, error
-
-
-async def _on_thread(pool: Pool, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
-    bell, outcome = LoopBell(asyncio.get_running_loop()), Future[T]()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-        bell.ring()
-
-    pool.submit(partial(copy_context().run, run))
-    try:
-        await bell.wait()
-    except BaseException:
-        if abandon is not None:
-            outcome.add_done_callback(lambda done: pool.submit(lambda: done.exception() or abandon(done.result())))
-        raise
-    return outcome.result()

@@ -7,27 +7,24 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from decimal import Decimal
-from functools import partial
 from typing import Any
 
 from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.state import RunState, fold
 from amends.core.verdicts import status
-from amends.definition.job import Bindings, Memory
+from amends.definition.bindings import Bindings, Memory
 from amends.definition.options import is_plain_text
 from amends.definition.saga import Saga
-from amends.definition.values import untyped
 from amends.engine.drive import cut_off, drive
-from amends.engine.requests import Commit, Invoke, Procedure
+from amends.engine.requests import Commit, Procedure
 from amends.engine.run import Settings
 from amends.errors import LedgerError, RunBusy, RunClosed, RunNotFound
 from amends.ledger.chain import Chain
 from amends.ledger.protocol import PRUNED, Ledger, Stored
 from amends.report.build import build_report
-from amends.report.model import Proposal, Report
-from amends.report.todo import approval_of, describe_worker
+from amends.report.model import Report
+from amends.report.todo import describe_worker
 from amends.runtime.clock import Clock
 from amends.runtime.committer import Committer
 from amends.runtime.driver import AsyncDriver, Driver, SyncDriver
@@ -91,15 +88,17 @@ class Host:
     def report(self, agenda: Agenda, obstacle: str | None = None) -> Report:
         return build_report(agenda, self.clock.now(), self.ledger.location, obstacle)
 
-    def report_of(self, run: LiveRun) -> Report:
-        with run.lock:
-            return self.report(run.agenda)
-
     def create(self, run_id: str, saga: Saga | None, owned: bool, /, **start: Any) -> LiveRun:
         """A new run, of which the ledger hears with its first commit."""
         self.check_open()
         span = self.tracer.begin(run_id, start.get("saga"), None) if self.tracer else None
-        started = ev.Started(nonce=os.urandom(16).hex(), trace=span.link if span else None, **start)
+        started = ev.Started(
+            type="started",
+            format=ev.FORMAT_VERSION,
+            nonce=os.urandom(16).hex(),
+            trace=span.link if span else None,
+            **start,
+        )
         run = self.open(RunState(run_id, started), None, self.leases.new_owner() if owned else None, saga, Memory())
         run.span = span
         return run
@@ -128,6 +127,7 @@ class Host:
     ) -> LiveRun:
         run = LiveRun(state, self.settings, self.clock.now(), owner, stored)
         run.announces, run.remembered, run.loop = "on_event" in self.observers, memory.results, running_loop()
+        run.location = self.ledger.location
         run.bindings = Bindings(
             state.id,
             saga,
@@ -135,33 +135,11 @@ class Host:
             state.start.context,
             self.registry.provide,
             self.observers,
-            partial(self._subject, run),
-            partial(self.report_of, run),
             self.clock.now,
         )
         if owner is not None:
             self.leases.keep(run)
         return run
-
-    def _subject(self, run: LiveRun, request: Invoke) -> object:
-        if request.hook == "on_attention":
-            return self.report_of(run)
-        with run.lock:
-            if request.hook == "approver":
-                return approval_of(run.state, request.subject).model_copy(deep=True)
-            rules = run.state.steps[request.step].rules
-        arguments, cost = request.subject
-        return Proposal(
-            run.id,
-            request.step,
-            rules.tool,
-            request.kind,
-            untyped().load(arguments),
-            rules.compensability,
-            None if cost is None else Decimal(cost),
-            untyped().load(run.bindings.context),
-            run.bindings.report,
-        )
 
     def dead_workers(self, run: LiveRun) -> set[str]:
         running = (run.state.steps[name].call(kind).running for name, kind in run.state.in_flight)
@@ -172,7 +150,7 @@ class Host:
         run.driven = True
         try:
             await driver.drive(run, procedure)
-            report = self.report_of(run)
+            report = run.report()
         except BaseException as error:
             if caller and isinstance(error, INTERRUPTS) and run.halt in (None, error):
                 await driver.shielded(self.turn_back(driver, run, error))

@@ -7,13 +7,17 @@ from collections.abc import Callable
 
 from amends.core import events as ev
 from amends.core.state import RunState
-from amends.core.verdicts import due, status, unnoticed
-from amends.definition.job import Bindings
+from amends.core.verdicts import due, status, status_while_calling, unnoticed
+from amends.definition.bindings import Bindings
+from amends.engine.requests import Invoke
 from amends.engine.run import Run, Settings
 from amends.errors import LedgerCorrupt, RunBusy
 from amends.ledger.chain import Chain
 from amends.ledger.protocol import Rejected, Stored, Summary, Write
+from amends.report.build import build_report
 from amends.report.history import entry
+from amends.report.model import Report
+from amends.report.subjects import subject_of
 from amends.runtime.logs import log, logger
 from amends.runtime.tracing import RunSpan
 
@@ -26,6 +30,7 @@ class LiveRun(Run):
     """All of it is guarded by `lock`, which is never held across I/O or user code."""
 
     bindings: Bindings
+    location: str | None = None  # of the ledger, for the commands in reports
     announces = False
     span: RunSpan | None = None
     loop: asyncio.AbstractEventLoop | None = None  # where its caller's async functions belong
@@ -43,6 +48,16 @@ class LiveRun(Run):
         if stored is None:
             self.begin()
 
+    def report(self) -> Report:
+        with self.lock:
+            return build_report(self.agenda, self.bindings.now(), self.location)
+
+    def subject(self, request: Invoke) -> object:
+        if request.hook == "on_attention":
+            return self.report()
+        with self.lock:
+            return subject_of(self.state, request, self.report)
+
     def _adopt(self, stored: Stored | None) -> None:
         self.stored_seq = stored.summary.seq if stored else 0
         self._last_hash = stored.records[-1].hash if stored else self.id
@@ -59,7 +74,7 @@ class LiveRun(Run):
         summary = Summary(
             self.id,
             state.start.saga,
-            status(agenda),
+            status_while_calling(state) if self.pending and type(self.pending[-1]) is ev.Intent else status(agenda),
             self.stored_seq + len(records),
             chain.head(records[-1].hash if records else self._last_hash),
             state.start.at,

@@ -7,8 +7,8 @@ from typing import Any
 from amends.core.rules import Rules
 from amends.core.state import RunState
 from amends.core.step import Step
+from amends.definition.bindings import Memory
 from amends.definition.function import REQUIRED
-from amends.definition.job import Memory
 from amends.definition.saga import Saga
 from amends.definition.tool import SELF, Tool, misfit, tool_of
 from amends.errors import DefinitionError

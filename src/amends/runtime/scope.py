@@ -59,7 +59,7 @@ class Scope:
     @property
     def report(self) -> Report:
         """The run so far; after the way out, its result."""
-        return self._host.report_of(self._live)
+        return self._live.report()
 
     def abort(self, reason: str = "aborted") -> None:
         """Takes no more calls, and turns the run back on the way out without raising."""

@@ -4,13 +4,24 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from amends.runtime.logs import logger
 
 T = TypeVar("T")
 _IDLE_SECONDS = 5.0
+_tasks: set["asyncio.Task[Any]"] = set()  # a loop holds its tasks only weakly
+
+
+def start_task(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    task = loop.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -143,3 +154,23 @@ class Pool:
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
     with asyncio.Runner(loop_factory=lambda: loop):
         loop.run_forever()
+
+
+async def on_thread(pool: Pool, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
+    bell, outcome = LoopBell(asyncio.get_running_loop()), Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+        bell.ring()
+
+    pool.submit(partial(copy_context().run, run))
+    try:
+        await bell.wait()
+    except BaseException:
+        if abandon is not None:
+            outcome.add_done_callback(lambda done: pool.submit(lambda: done.exception() or abandon(done.result())))
+        raise
+    return outcome.result()

@@ -1,0 +1,42 @@
+"""The code behind a run, and what a process knows of it beyond the ledger."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from amends.definition.saga import Saga
+from amends.definition.tool import Tool
+from amends.engine.requests import Invoke
+
+
+@dataclass
+class Memory:
+    """What a process knows of a run beyond its ledger."""
+
+    tools: dict[str, Tool] = field(default_factory=dict)  # by step in a saga, by name in a scope
+    selves: dict[str, object] = field(default_factory=dict)
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # as a scope's caller passed them
+    results: dict[str, Any] = field(default_factory=dict)  # those that could not be stored
+    errors: dict[str, BaseException] = field(default_factory=dict)
+
+
+@dataclass
+class Bindings:
+    """The code behind one run."""
+
+    run_id: str
+    saga: Saga | None
+    memory: Memory
+    context: Any
+    provide: Mapping[str, Callable[[Any], Any]]
+    observers: Mapping[str, Callable[[Any], Any]]  # policy, approver, on_attention and on_event
+    now: Callable[[], float]
+
+
+class View(Protocol):
+    """What user code may see of its run. Each is built only if it is asked for."""
+
+    def report(self) -> Any: ...
+
+    def subject(self, request: Invoke) -> Any:
+        """What an observer is given."""

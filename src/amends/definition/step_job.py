@@ -1,0 +1,154 @@
+"""Calling a step's functions, and reading what their answers and exceptions say."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, get_args
+
+from amends.core.events import Ending, Fault
+from amends.core.rules import Choice
+from amends.definition.bindings import Bindings, View
+from amends.definition.call import backoff
+from amends.definition.faults import fault, proves_no_effect, stated_ending, storable
+from amends.definition.filling import FillingJob
+from amends.definition.job import Job, ObserverJob
+from amends.definition.options import amount, label, one_of
+from amends.definition.values import Unstorable, untyped
+from amends.engine.requests import Invoke, Reply
+from amends.errors import DefinitionError, Transient
+
+
+def job_for(bindings: Bindings, request: Invoke, view: View) -> Job:
+    return (ObserverJob if request.hook in bindings.observers else StepJob)(bindings, request, view)
+
+
+class StepJob(FillingJob):
+    async def serve(self) -> Reply:
+        match hook := self.request.hook:
+            case "attempt":
+                return await self._attempt()
+            case "lookup":
+                return await self._lookup()
+            case "backoff":
+                return Reply("succeeded", delay=self.delay(None))
+            case "arguments":
+                return Reply("succeeded", await self._arguments())
+        answer = await self._ask(self.call.hooks[hook])
+        match hook:
+            case "idempotency_key":
+                answer = label("an idempotency key", answer)
+            case "cost":
+                answer = amount("a cost", answer)
+            case "approval":
+                answer = answer is None or bool(answer)  # a hook that forgets to answer must not wave a call through
+            case "check":
+                answer = answer is None or bool(answer)
+            case "snapshot":
+                answer = self.tool.snapshot_codec.store(answer)
+            case "on_failure":
+                one_of(self.tool.where, "on_failure", answer, get_args(Choice))
+            case "reread":
+                found = None if answer is None else self.tool.result_codec.store(answer)
+                answer = (
+                    (found, await self._version(found)),
+                    [await self._version(each) for each in self.request.subject],
+                )
+        return Reply("succeeded", answer)
+
+    def delay(self, error: BaseException | None) -> float | None:
+        request = self.request
+        tries = request.tries + (request.hook not in ("attempt", "backoff"))
+        if isinstance(error, Unstorable | DefinitionError) and request.hook != "attempt":
+            return None
+        try:
+            if request.hook == "lookup":
+                delay = backoff(request.key, tries)
+            else:
+                now = self.bindings.now()
+                delay = self.call.delay(request.key, tries, now - (request.started_at or now), error)
+            return delay if delay is None or not isinstance(error, Transient) else max(delay, error.retry_after or 0)
+        except Exception:
+            return None  # a broken retry policy must not lose the outcome
+
+    async def _attempt(self) -> Reply:
+        call, is_action = self.call, self.request.kind == "action"
+        try:
+            bound = call.function.bind(await (self._action_arguments() if is_action else self._fill(call.function)))
+        except Exception as error:  # nothing has been called
+            return self._ended("failed" if isinstance(error, Unstorable | DefinitionError) else "transient", error)
+        try:
+            value = await self.caller(bound, call.function.is_async)
+        except Exception as error:
+            return await self._classified(error)
+        if "verify" in call.hooks:
+            try:
+                if await self._ask(call.hooks["verify"], value) is False:
+                    raise DefinitionError("verify returned False; it must raise Failed or Transient")
+            except Exception as error:
+                ending = stated_ending(error)
+                return self._ended(ending if ending and ending != "paused" else "unknown", error)
+        return await self._succeeded(value)
+
+    async def _classified(self, error: Exception) -> Reply:
+        ending, verdict = stated_ending(error), error
+        if ending is None and self.call.classify is not None:
+            with suppress(Exception):
+                verdict = await self.call_with(self.call.classify.fn, error)
+                ending = stated_ending(verdict)
+        if ending is None:
+            ending = "failed" if proves_no_effect(error, self.call.fails_on) else "unknown"
+        return self._ended(ending, error, verdict if isinstance(verdict, Transient) else error)
+
+    def _ended(self, ending: Ending, error: Exception, verdict: Exception | None = None) -> Reply:
+        if self.request.kind == "action" and "on_failure" in self.declared.action.hooks:
+            self.bindings.memory.errors[self.request.step] = error
+        delay = self.delay(verdict or error) if ending in ("transient", "unknown") else None
+        return Reply(ending, error=fault(error), delay=delay, exception=error)
+
+    async def _lookup(self) -> Reply:
+        found = await self._ask(self.call.hooks["lookup"])
+        if found is None:
+            return Reply("absent")
+        if not found:
+            return Reply("unknown", error=Fault(message=f"its lookup answered {found!r}; only None means no trace"))
+        returns_nothing = self.tool.result_codec.annotation is type(None) or self.request.kind == "compensation"
+        return await self._succeeded(None if found is True and returns_nothing else found)
+
+    async def _succeeded(self, value: Any) -> Reply:
+        """The effect is certain by now, so nothing that goes wrong here may hide it."""
+        tool, hooks = self.tool, self.call.hooks
+        reply = Reply("succeeded", live=value)
+        if self.request.kind == "compensation":
+            with suppress(Unstorable):  # kept only as evidence of the target's version
+                reply.value = untyped().store(value) if "reread" in hooks else None
+            return reply
+        try:
+            recorded = await self._ask(hooks["record"], value) if "record" in hooks else value
+        except BaseException as error:
+            reply.unstored, reply.exception = f"its record hook failed: {fault(error).message}", error
+            return reply
+        try:
+            reply.value = tool.result_codec.store(recorded)
+        except Unstorable as error:
+            reply.unstored = storable(str(error))
+            self.bindings.memory.results[self.request.step] = recorded
+        if "external_id" in hooks:
+            try:
+                seen = recorded if reply.unstored else tool.result_codec.load(reply.value)
+                found = await self._ask(hooks["external_id"], seen)
+                reply.external_id = None if found is None else storable(str(found), 1_000)
+            except BaseException as error:
+                reply.exception = error
+        return reply
+
+    async def _version(self, stored: Any) -> Any:
+        """None for a value that has no version, such as a target that is gone."""
+        version = self.tool.undo.version if self.tool.undo else None
+        if version is None or stored is None:
+            return stored
+        try:
+            value = self.tool.result_codec.load(stored)
+            if isinstance(version, str):
+                return untyped().store(value[version] if isinstance(value, Mapping) else getattr(value, version))
+            return untyped().store(await self.call_with(version, value))
+        except Exception:
+            return None

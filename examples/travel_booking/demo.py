@@ -55,8 +55,10 @@ def crash_and_recover(folder: Path) -> None:
     victim = multiprocessing.get_context("spawn").Process(target=book, args=("crash", folder))
     victim.start()
     victim.join()
+    if victim.exitcode == 0:
+        return  # An earlier play in this folder had charged the card, so nothing killed this one.
     if victim.exitcode != -signal.SIGKILL:
-        return  # An earlier play had already charged the card, so nothing killed this one.
+        raise ChildProcessError(f"the booking process failed with status {victim.exitcode}")
     print(f"kill -9 ended process {victim.pid}. It left this behind:\n")
 
     services = Services(folder)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from datetime import timedelta
+
     from amends.report.model import Approval, Report
 
 
@@ -22,7 +23,7 @@ class Transient(AmendsError):
 
     def __init__(self, message: str = "", retry_after: float | timedelta | None = None) -> None:
         super().__init__(message)
-        self.retry_after = retry_after.total_seconds() if isinstance(retry_after, timedelta) else retry_after
+        self.retry_after = retry_after if isinstance(retry_after, int | float | None) else retry_after.total_seconds()
 
 
 class Conflict(AmendsError):

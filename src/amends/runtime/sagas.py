@@ -75,7 +75,7 @@ class SagaCall:
             self.refusal = error  # no input is needed to continue a run
 
     async def start(self, driver: Driver) -> str:
-        while not (self.may_exist and await driver.blocking(self._existing)):
+        while not self.may_exist or await driver.blocking(self._existing) is None:
             run = self._create(owned=False)
             try:
                 await driver.drive(run, run.commit())

@@ -2,8 +2,10 @@
 
 import argparse
 import gc
+import resource
 import sqlite3
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 Name = TypeVar("Name", bound=Hashable)
+Figure = TypeVar("Figure")
 
 ROUNDS = 5
 UNAVAILABLE = 77  # the exit status of a benchmark that lacks a program or package
@@ -70,19 +73,32 @@ def seconds_each(work: Callable[[], object], times: int = 1) -> float:
     return (time.perf_counter() - start) / times
 
 
-def medians(contenders: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
-    """Return the median of the figure that each contender returns, so that set-up can stay out of its timing.
+def interleaved(contenders: Mapping[Name, Callable[[], Figure]], rounds: int) -> dict[Name, list[Figure]]:
+    """Return what each contender returns in each round, so that its set-up can stay out of its timing.
 
     They take turns, each round in another order, so that a machine that speeds up or slows down favours none.
     """
     names = list(contenders)
-    figures: dict[Name, list[float]] = {name: [] for name in names}
-    for number in range(rounds):
-        first = number % len(names)
+    figures: dict[Name, list[Figure]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
         for name in names[first:] + names[:first]:
             gc.collect()
             figures[name].append(contenders[name]())
-    return {name: statistics.median(values) for name, values in figures.items()}
+    return figures
+
+
+def medians(contenders: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
+    return {name: statistics.median(figures) for name, figures in interleaved(contenders, rounds).items()}
+
+
+def warm_up(contenders: Mapping[Name, Callable[[], object]], options: Options) -> None:
+    """One round that does not count. Syncs cost more while a new WAL file grows, and caches start empty."""
+    interleaved(contenders, 0 if options.quick else 1)
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 @contextmanager
@@ -103,15 +119,15 @@ def bare_commits(path: Path, size: int = 300) -> Iterator[Callable[[], None]]:
 def duration(seconds: float) -> str:
     for unit, scale in (("s", 1.0), ("ms", 1e-3)):
         if seconds >= scale:
-            return f"{_three_digits(seconds / scale)} {unit}"
-    return f"{_three_digits(seconds / 1e-6)} µs"
+            return f"{number(seconds / scale)} {unit}"
+    return f"{number(seconds / 1e-6)} µs"
 
 
 def ratio(value: float, base: float) -> str:
     return f"{value / base:.2f}x"
 
 
-def _three_digits(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 

@@ -1,0 +1,60 @@
+"""Sagas a second on a durable local store: amends beside its peers, and beside the commits alone."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from benchmarks import measure, rivals
+from benchmarks.workload import Work, World, amends_on, bare_on, rate
+
+TITLE = "Sagas a second"
+BARE = "bare commits"
+CONTENDERS = {"amends": amends_on, **rivals.PEERS, BARE: bare_on}
+ROWS = {
+    "sync": Work(),
+    "sync, failing": Work(fails=True),
+    "sync with timeouts": Work(timeout=10),
+    "sync with timeouts, failing": Work(timeout=10, fails=True),
+    "async": Work(asynchronous=True),
+    "async, failing": Work(asynchronous=True, fails=True),
+    "async, 64 at once": Work(asynchronous=True, at_once=64),
+    "1 step": Work(steps=1),
+    "50 steps": Work(steps=50),
+    "100 kB results": Work(result_size=100_000),
+}
+
+
+def rates(options: measure.Options, work: Work) -> dict[str, float]:
+    seconds = 0 if options.quick else 0.3
+    with options.folder() as folder, ExitStack() as stack:
+        turns = {}
+        for name, opened in CONTENDERS.items():
+            if name != BARE or work.at_once == 1:  # sagas that run together share commits, so these are no limit
+                world = World(work)
+                turns[name] = partial(rate, stack.enter_context(opened(folder / name, world)), world, seconds)
+        measure.warm_up(turns, options)
+        return measure.medians(turns, options.rounds)
+
+
+def main() -> None:
+    options = measure.options(__doc__)
+    rivals.require()
+    rows = []
+    for label, work in ROWS.items():
+        found = rates(options, work)
+        ours, best = found["amends"], max(found[name] for name in rivals.PEERS)
+        figures = [measure.number(found[name]) if name in found else "" for name in CONTENDERS]
+        rows.append(
+            [label, *figures, measure.ratio(ours, best), measure.ratio(found[BARE], ours) if BARE in found else ""]
+        )
+    measure.table(
+        TITLE,
+        ["work", *CONTENDERS, "speed against the best peer", "time against bare commits"],
+        rows,
+        "Four steps that do nothing, one saga at a time, unless the row says otherwise. In a failing saga the last step"
+        " fails and the others are compensated. Each peer runs in its fastest style in every row, without timeouts:"
+        " safeact and DBOS sync (on threads for 64 at once), agent-saga async.",
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -6,14 +6,22 @@ from amends.errors import Paused
 
 # (top-level package, class name)
 _PAUSES = {("langgraph", "GraphBubbleUp"), ("pydantic_ai", "ApprovalRequired"), ("pydantic_ai", "CallDeferred")}
+_HANDOFFS = {("langgraph", "ParentCommand")}  # it travels like a pause, but the call is never made again
 _CONTEXTS = {
     ("agents", "RunContextWrapper"),
     ("langchain_core", "BaseCallbackManager"),
+    ("langchain_core", "BaseRunManager"),
     ("langchain_core", "InjectedToolArg"),
     ("langchain_core", "RunnableConfig"),
     ("langchain_core", "_DirectlyInjectedToolArg"),
     ("mcp", "Context"),
     ("pydantic_ai", "RunContext"),
+}
+# Where each framework's tool object keeps its function.
+_TOOLS = {
+    ("agents", "FunctionTool"): ("__wrapped__",),
+    ("langchain_core", "BaseTool"): ("func", "coroutine", "_run", "_arun"),
+    ("pydantic_ai", "Tool"): ("function",),
 }
 
 
@@ -22,7 +30,14 @@ def _is_one_of(kind: type, names: set[tuple[str, str]]) -> bool:
 
 
 def is_pause(error: BaseException) -> bool:
-    return isinstance(error, Paused) or _is_one_of(type(error), _PAUSES)
+    kind = type(error)
+    return isinstance(error, Paused) or (_is_one_of(kind, _PAUSES) and not _is_one_of(kind, _HANDOFFS))
+
+
+def function_of(tool: Any) -> Any:
+    """The decorated function inside a framework's tool object. Anything else is returned as it is."""
+    names = (name for kind, names in _TOOLS.items() if _is_one_of(type(tool), {kind}) for name in names)
+    return next((fn for name in names if hasattr(fn := getattr(tool, name, None), "__amends__")), tool)
 
 
 def is_context(annotation: Any) -> bool:

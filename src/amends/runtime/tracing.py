@@ -1,7 +1,12 @@
-"""What a tracer is told. It sees ids and states only."""
+"""What a tracer is told. It sees ids and states only, and nothing that it raises reaches the run."""
 
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Protocol
+
+from amends.errors import DefinitionError
+from amends.runtime.logs import log
 
 
 class AttemptSpan(Protocol):
@@ -18,9 +23,70 @@ class RunSpan(Protocol):
     def attempt(self, step: str, kind: str, number: int) -> AbstractContextManager[AttemptSpan]:
         """Entered around the call, in the thread or task that makes it."""
 
-    def end(self, status: str) -> None: ...
+    def end(self, status: str) -> None:
+        """Not called for a new run that was never stored, as when its id proves to be taken."""
 
 
 class Tracer(Protocol):
     def begin(self, run_id: str, saga: str | None, link: str | None) -> RunSpan:
         """Called in the context of whoever starts, continues or recovers the run."""
+
+
+class GuardedTracer:
+    """A broken exporter must not lose the outcome of a call that has moved money."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        if isinstance(tracer, type) or not hasattr(tracer, "begin"):
+            raise DefinitionError(f"Orchestrator: tracer must be one such as OpenTelemetryTracer(), not {tracer!r}")
+        self._tracer = tracer
+
+    def begin(self, run_id: str, saga: str | None, link: str | None) -> RunSpan:
+        guarded = _GuardedRun(run_id)
+        with _logged(run_id):
+            guarded.span = self._tracer.begin(run_id, saga, link)
+            guarded.link = guarded.span.link
+        return guarded
+
+
+class _GuardedRun:
+    span: RunSpan | None = None
+    link: str | None = None
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+
+    @contextmanager
+    def attempt(self, step: str, kind: str, number: int) -> Iterator[AttemptSpan]:
+        guarded, stack = _GuardedAttempt(self._run_id), ExitStack()
+        with _logged(self._run_id):
+            guarded.span = self.span and stack.enter_context(self.span.attempt(step, kind, number))
+        try:
+            yield guarded
+        finally:
+            with _logged(self._run_id):
+                stack.close()
+
+    def end(self, status: str) -> None:
+        with _logged(self._run_id):
+            if self.span:
+                self.span.end(status)
+
+
+class _GuardedAttempt:
+    span: AttemptSpan | None = None
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+
+    def ended(self, outcome: str) -> None:
+        with _logged(self._run_id):
+            if self.span:
+                self.span.ended(outcome)
+
+
+@contextmanager
+def _logged(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log(logging.WARNING, "tracer raised", run_id=run_id, error=type(error).__name__)

@@ -1,18 +1,22 @@
 """What is known of one call, action or compensation alike, and how each event changes it."""
 
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from amends.core import events as ev
 from amends.core.rules import REASK_AFTER, CallRules, Kind
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class CallState:
-    """Fields start at the class's values, which keeps a new call cheap."""
+    kind: Kind
+    rules: CallRules
+    intents: dict[int, str] = field(default_factory=dict)  # who made each attempt
 
     verdict: Literal["succeeded", "failed", "skipped"] | None = None
     refusal: ev.Refusal | None = None
-    left = False  # a person chose `leave`
-    surplus = False  # a late outcome shows that it may have taken effect twice
+    left: bool = False  # a person chose `leave`
+    surplus: bool = False  # a late outcome shows that it may have taken effect twice
     key: str | None = None
     error: ev.Fault | None = None
     result: Any = None
@@ -21,33 +25,28 @@ class CallState:
     started_at: float | None = None
     finished_at: float | None = None
 
-    attempts = 0
-    tries = 0  # what counts against `retry`; a person's retry starts it anew
+    attempts: int = 0
+    tries: int = 0  # what counts against `retry`; a person's retry starts it anew
     retry_at: float | None = 0.0
     running: ev.Intent | None = None
-    overdue = False
-    waited = False  # the overdue attempt has had its `settle`
-    paused = False
+    overdue: bool = False
+    waited: bool = False  # the overdue attempt has had its `settle`
+    paused: bool = False
 
     doubts: tuple[int, ...] = ()  # attempts whose outcome is unknown
     credited: tuple[int, ...] = ()  # attempts that may account for the known effect
-    settles_at = 0.0
-    lookup_at = 0.0
-    lookups = 0
-    unanswered = False
+    settles_at: float = 0.0
+    lookup_at: float = 0.0
+    lookups: int = 0
+    unanswered: bool = False
 
     approval: ev.ApprovalRequested | None = None
     approver: str | None = None
-    approvals = 0
+    approvals: int = 0
     forced: tuple[ev.Refusal, ...] = ()
     seen: list[Any] | None = None
     diff: tuple[ev.Change, ...] | None = None
-    by_hand = False
-
-    def __init__(self, kind: Kind, rules: CallRules) -> None:
-        self.kind = kind
-        self.rules = rules
-        self.intents: dict[int, str] = {}  # who made each attempt
+    by_hand: bool = False
 
     @property
     def in_doubt(self) -> bool:

@@ -1,10 +1,14 @@
-"""The events of a run: the ledger's format. Times are seconds since the epoch; values are JSON data."""
+"""The events of a run: the ledger's format. Times are seconds since the epoch; values are JSON data.
 
+Pydantic checks them as they are written and read. They are plain dataclasses because the engine makes many.
+"""
+
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from amends.core.rules import Choice, Frozen, Kind, Rules
+from amends.core.rules import Choice, Kind, Rules
 
 FORMAT_VERSION = 1
 
@@ -16,14 +20,16 @@ Refusal = Literal[
 ]  # fmt: skip
 
 
-class Fault(Frozen):
+@dataclass(slots=True, kw_only=True)
+class Fault:
     """An error as text, so that reading it never needs the exception's class."""
 
     message: str
     traceback: str | None = None
 
 
-class Change(Frozen):
+@dataclass(slots=True, kw_only=True)
+class Change:
     """One field of a target that is not as the step left it."""
 
     field: str
@@ -31,10 +37,12 @@ class Change(Frozen):
     found: Any = None
 
 
-class Event(Frozen):
+@dataclass(slots=True, kw_only=True)
+class Event:
     at: float
 
 
+@dataclass(slots=True, kw_only=True)
 class Started(Event):
     """A declared saga with its steps, or a scope (`saga` is None)."""
 
@@ -52,6 +60,7 @@ class Started(Event):
     trace: str | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class Entered(Event):
     """A caller came back to a scope, or to a saga that was paused."""
 
@@ -59,6 +68,7 @@ class Entered(Event):
     deadline: float | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class Exited(Event):
     """A scope's caller left. With `until` it waits to be entered again; without, it has ended."""
 
@@ -67,14 +77,17 @@ class Exited(Event):
     suspended: bool = False
 
 
+@dataclass(slots=True, kw_only=True)
 class FailuresAccepted(Event):
     type: Literal["failures_accepted"] = "failures_accepted"
 
 
+@dataclass(slots=True, kw_only=True)
 class Committed(Event):
     type: Literal["committed"] = "committed"
 
 
+@dataclass(slots=True, kw_only=True)
 class TurnedBack(Event):
     type: Literal["turned_back"] = "turned_back"
     reason: str
@@ -82,6 +95,7 @@ class TurnedBack(Event):
     by: str | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class Noticed(Event):
     """`on_attention` was told of these needs."""
 
@@ -89,11 +103,13 @@ class Noticed(Event):
     needs: tuple[str, ...]
 
 
+@dataclass(slots=True, kw_only=True)
 class Finished(Event):
     type: Literal["finished"] = "finished"
     status: str
 
 
+@dataclass(slots=True, kw_only=True)
 class StepAdded(Event):
     """A tool was called in a scope. `rules` come with the tool's first call only."""
 
@@ -108,11 +124,13 @@ class StepAdded(Event):
     deferred: bool = False
 
 
+@dataclass(slots=True, kw_only=True)
 class StepEvent(Event):
     step: str
     kind: Kind = "action"
 
 
+@dataclass(slots=True, kw_only=True)
 class Rejoined(StepEvent):
     """A later call in a scope took up a step that was not finished."""
 
@@ -120,6 +138,7 @@ class Rejoined(StepEvent):
     call_id: str | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class Intent(StepEvent):
     """An attempt is about to be made. Arguments and snapshot are stored with the first only."""
 
@@ -133,6 +152,7 @@ class Intent(StepEvent):
     cost: str | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class Outcome(StepEvent):
     """How an attempt ended; `overdue` says that it has not. No `retry_at` means no further attempt."""
 
@@ -147,6 +167,7 @@ class Outcome(StepEvent):
     settles_at: float | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class LookedUp(StepEvent):
     """A lookup's answer. `early` is a "no trace" that does not count yet; no `again_at` means it gave up."""
 
@@ -159,6 +180,7 @@ class LookedUp(StepEvent):
     again_at: float | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class Refused(StepEvent):
     """A gate stopped an attempt before it was made."""
 
@@ -171,6 +193,7 @@ class Refused(StepEvent):
     diff: tuple[Change, ...] | None = None
 
 
+@dataclass(slots=True, kw_only=True)
 class ApprovalRequested(StepEvent):
     type: Literal["approval_requested"] = "approval_requested"
     id: str
@@ -180,6 +203,7 @@ class ApprovalRequested(StepEvent):
     expires_at: float
 
 
+@dataclass(slots=True, kw_only=True)
 class ApprovalDecided(StepEvent):
     type: Literal["approval_decided"] = "approval_decided"
     id: str
@@ -188,6 +212,7 @@ class ApprovalDecided(StepEvent):
     note: str = ""
 
 
+@dataclass(slots=True, kw_only=True)
 class Chose(StepEvent):
     """What follows a failure: the next alternative, or what `on_failure` chose."""
 
@@ -195,6 +220,7 @@ class Chose(StepEvent):
     choice: Choice | Literal["alternative"]
 
 
+@dataclass(slots=True, kw_only=True)
 class Resolved(StepEvent):
     """A person's answer to `problem`."""
 

@@ -3,10 +3,9 @@
 The ledger leaves out what equals a default here, so the defaults are part of its format.
 """
 
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
-
-from pydantic import BaseModel, ConfigDict
 
 MAX_STEPS = 10_000
 MAX_VALUE_BYTES = 1 << 20
@@ -27,11 +26,8 @@ class Compensability(StrEnum):
     READ_ONLY = "read_only"
 
 
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class CallRules(Frozen):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallRules:
     """How an action or a compensation is called."""
 
     timeout: float | None = 30.0
@@ -45,7 +41,8 @@ class CallRules(Frozen):
     needs_result: bool = False
 
 
-class Rules(Frozen):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rules:
     """One tool, as a step or as a step's alternative."""
 
     tool: str

@@ -5,7 +5,7 @@ from typing import Literal
 
 from amends.core import events as ev
 from amends.core.rules import Kind, Rules
-from amends.core.step import Step
+from amends.core.step import Step, new_step
 
 Phase = Literal["open", "waiting", "ended", "committed"]
 
@@ -13,26 +13,27 @@ Phase = Literal["open", "waiting", "ended", "committed"]
 class RunState:
     """A declared saga is `committed` from its start; a scope gets there by way of the other phases."""
 
-    seq = 1
-    stopped: ev.TurnedBack | None = None
-    pivot: Step | None = None  # the latest pivot to succeed
-    compensation_began = False
-    abandoned = False  # a person closed it past a pivot
-    anything_left = False
-    finished: str | None = None
-    entry = 1
-    waits_until: float | None = None
-    suspended = False
-    epoch = 0  # rises whenever an event can change the move of a step that it does not name
-
     def __init__(self, run_id: str, start: ev.Started) -> None:
         self.id = run_id
         self.start = start
+        self.seq = 1
         self.at = start.at
+        self.stopped: ev.TurnedBack | None = None
+        self.pivot: Step | None = None  # the latest pivot to succeed
+        self.compensation_began = False
+        self.abandoned = False  # a person closed it past a pivot
+        self.anything_left = False
+        self.finished: str | None = None
+        self.entry = 1
+        self.waits_until: float | None = None
+        self.suspended = False
+        self.epoch = 0  # rises whenever an event can change the move of a step that it does not name
         self.deadline = start.deadline
         self.is_scope = start.saga is None
         self.phase: Phase = "open" if self.is_scope else "committed"
-        self.steps = {name: Step(name, index, rules) for index, (name, rules) in enumerate((start.steps or {}).items())}
+        self.steps = {
+            name: new_step(name, index, rules) for index, (name, rules) in enumerate((start.steps or {}).items())
+        }
         self.changed: list[Step] = []  # since the agenda last looked
         self.in_flight: dict[tuple[str, Kind], None] = {}
         self.in_doubt: dict[str, Step] = {}
@@ -111,7 +112,7 @@ class RunState:
     def _add(self, event: ev.StepAdded) -> None:
         if event.rules is not None:
             self.tools[event.tool] = event.rules
-        step = self.steps[event.step] = Step(event.step, len(self.steps), self.tools[event.tool])
+        step = self.steps[event.step] = new_step(event.step, len(self.steps), self.tools[event.tool])
         step.arguments, step.fingerprint, step.deferred = event.arguments, event.fingerprint, event.deferred
         step.added_in = self.entry
         step.action.key = event.key
@@ -137,7 +138,7 @@ class RunState:
             self._resolve(event)
         elif isinstance(event, ev.Rejoined):
             self._note_call_id(step, event.call_id)
-        step.apply(event)
+        step.apply(call, event)
         if call.running is None:
             self.in_flight.pop((step.name, event.kind), None)
         else:

@@ -1,6 +1,7 @@
 """One step of a run: an action, perhaps alternatives to it, and a compensation."""
 
 import hashlib
+from dataclasses import dataclass
 from typing import Any
 
 from amends.core import events as ev
@@ -14,41 +15,38 @@ def derive_key(*parts: object) -> str:
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:32]}"
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Step:
     """`declared` holds the step's own rules; `rules` those of the tool in use, which may be an alternative."""
 
+    name: str
+    index: int
+    declared: Rules
+    rules: Rules
+    action: CallState
+    option: int = 0  # which alternative is in use; 0 for the step's own tool
     arguments: dict[str, Any] | None = None
     snapshot: Any = None
     external_id: str | None = None
     compensation: CallState | None = None
     replaced: tuple[CallState, ...] = ()  # actions that failed and gave way to an alternative
     choice: Choice | None = None
-    serial = 0  # numbers the attempts of all its calls
-    first_serial = 1  # the first attempt of the action now in use
-    rounds = 0  # compensations that a late result made void
-    decisions = 0
-    at = 0.0  # the time of its latest event
-    revision = 0  # the position of its latest event
-    succeeded_seq = 0
+    serial: int = 0  # numbers the attempts of all its calls
+    first_serial: int = 1  # the first attempt of the action now in use
+    rounds: int = 0  # compensations that a late result made void
+    decisions: int = 0
+    at: float = 0.0  # the time of its latest event
+    revision: int = 0  # the position of its latest event
+    succeeded_seq: int = 0
     next_on_target: "Step | None" = None  # the next step to succeed with the same external id
 
     # In scopes only.
-    fingerprint = ""
+    fingerprint: str = ""
     call_ids: tuple[str, ...] = ()
-    deferred = False
-    forgiven = False  # its failure is no longer open
-    added_in = 0  # the entry that added it
-    touched_in = 0  # the latest entry during or after which it changed
-
-    def __init__(self, name: str, index: int, rules: Rules) -> None:
-        self.name = name
-        self.index = index
-        self.declared = self.rules = rules
-        self.action = CallState("action", rules.action)
-
-    @property
-    def option(self) -> int:
-        return len(self.replaced)
+    deferred: bool = False
+    forgiven: bool = False  # its failure is no longer open
+    added_in: int = 0  # the entry that added it
+    touched_in: int = 0  # the latest entry during or after which it changed
 
     @property
     def has_alternative(self) -> bool:
@@ -76,8 +74,7 @@ class Step:
         result = {"result": self.action.result} if self.call("compensation").rules.needs_result else {}
         return {**(self.arguments or {}), **result, **({} if self.snapshot is None else {"snapshot": self.snapshot})}
 
-    def apply(self, event: ev.StepEvent) -> None:
-        call = self.call(event.kind)
+    def apply(self, call: CallState, event: ev.StepEvent) -> None:
         if isinstance(event, ev.Intent):
             self.serial = event.attempt
             call.begin(event)
@@ -140,6 +137,7 @@ class Step:
             return
         self.rules = (self.declared.alternatives or ())[self.option]
         self.replaced += (self.action,)
+        self.option += 1
         self.action = CallState("action", self.rules.action)
         self.first_serial = self.serial + 1
         self.snapshot = None
@@ -169,3 +167,7 @@ class Step:
             call.approval = call.approver = self.choice = None
             if event.result is not None:
                 self.action.result, self.action.unstored = event.result, None
+
+
+def new_step(name: str, index: int, rules: Rules) -> Step:
+    return Step(name, index, rules, rules, CallState("action", rules.action))

@@ -56,7 +56,9 @@ def pending_approvals(agenda: Agenda) -> list[ev.ApprovalRequested]:
 def unnoticed(agenda: Agenda) -> list[str]:
     """Needs for a person of which `on_attention` has not been told."""
     state = agenda.state
-    needs = [request.id for request in pending_approvals(agenda)] if agenda.current().timed else []
+    if not (agenda.current().remaining or state.stopped):
+        return []
+    needs = [request.id for request in pending_approvals(agenda)] if agenda.timed else []
     needs += (f"{name}:{move.problem}:{state.steps[name].decisions}" for name, move in problems(agenda).items())
     return [need for need in needs if need not in state.noticed]
 
@@ -73,6 +75,8 @@ def unanswered_lookups(agenda: Agenda) -> list[tuple[Step, Move]]:
 def due(agenda: Agenda) -> float | None:
     """When a worker can next move the run; None if only a person or its caller can."""
     state = agenda.state
+    if state.finished and not (state.in_flight or agenda.current().remaining):
+        return None
     if state.phase == "open" or state.in_flight or follow_up(agenda, state.at):
         return 0.0
     times = [move.at for bucket in (agenda.current().moving, agenda.timed) for move in bucket.values()]

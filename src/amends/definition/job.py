@@ -4,7 +4,6 @@ It is written once, as coroutines. A driver passes the `Caller` that decides on 
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -53,8 +52,10 @@ class Job:
         except BaseException as error:
             return self.failure(stated_ending(error) or "unknown", error)
         finally:
-            with suppress(ValueError):  # a coroutine dropped with its loop is closed in another context
+            try:  # noqa: SIM105 - `suppress` costs three calls, and this runs for every job
                 place.reset(token)
+            except ValueError:  # a coroutine dropped with its loop is closed in another context
+                pass
 
     async def serve(self) -> Reply:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Values to their stored form, JSON data, and back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
@@ -32,7 +32,7 @@ class Codec:
         return TypeAdapter(self._boxed)
 
     def validate(self, value: Any) -> Any:
-        if isinstance(value, Iterator):
+        if hasattr(type(value), "__next__"):
             raise Unstorable("it is an iterator; make it a list")
         try:
             return value if self.annotation is Any else self._live.validate_python((value,))[0]

@@ -2,19 +2,41 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from amends.core import events as ev
+from amends.core.rules import Rules
 from amends.errors import LedgerCorrupt, LedgerError
 from amends.ledger.protocol import Record, Stored
+
+_WITH_RULES = (ev.Started, ev.StepAdded)
+_MOST_PLANS = 64
 
 
 @cache
 def _events() -> TypeAdapter[ev.Event]:
     return TypeAdapter(ev.AnyEvent)
+
+
+_to_json: Callable[[Any], Callable[..., bytes]] = cache(lambda kind: TypeAdapter(kind).serializer.to_json)
+_plans: dict[int, tuple[object, bytes]] = {}  # by identity; each entry keeps its key's object alive
+
+
+def _with_rules(event: ev.Started | ev.StepAdded) -> bytes:
+    """Rules leave their defaults out. A saga's are the same in all its runs, so they are written out once."""
+    if isinstance(event, ev.StepAdded) or event.steps is None:
+        return _to_json(type(event))(event, exclude_defaults=True, warnings="error")
+    steps = event.steps
+    if (plan := _plans.get(id(steps))) is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[id(steps)] = steps, _to_json(dict[str, Rules])(steps, exclude_defaults=True, warnings="error")
+    rest = _to_json(ev.Started)(event, exclude={"steps"}, exclude_none=True, warnings="error")
+    return b'%b,"steps":%b}' % (rest[:-1], plan[1])
 
 
 class Chain:
@@ -36,8 +58,10 @@ class Chain:
     def seal(self, previous: str, events: Sequence[ev.Event]) -> list[Record]:
         records = []
         for event in events:
-            has_rules = type(event) in (ev.Started, ev.StepAdded)
-            body = event.__pydantic_serializer__.to_json(event, exclude_defaults=has_rules, exclude_none=not has_rules)
+            if isinstance(event, _WITH_RULES):
+                body = _with_rules(event)
+            else:
+                body = _to_json(type(event))(event, exclude_none=True, warnings="error")
             previous = self.link(previous, body)
             records.append(Record(body.decode(), previous))
         return records

@@ -28,7 +28,7 @@ class Summary(NamedTuple):
     due: float | None = None  # when a worker can next move it
     notice: bool = False  # `on_attention` has yet to be told of something
     owner: str | None = None
-    lease_until: float | None = None
+    lease_until: float | None = None  # a store with its own clock gives None once the lease has run out
 
 
 class Write(NamedTuple):

@@ -13,6 +13,9 @@ from amends.ledger.sqlite_file import Connection, check_path, prepare
 
 _COLUMNS = ", ".join(Summary._fields)
 _EVENTS_OF = "events WHERE id BETWEEN ?1 << 32 AND (?1 << 32) + 0xFFFFFFFF"
+_INSERT = f"INSERT INTO runs ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?,?,?)"
+_UPDATE = "UPDATE runs SET seq = ?2, head = ?3, updated_at = ?4, owner = ?5, lease_until = ?6 WHERE number = ?1"
+_UPDATE_INDEXED = _UPDATE.replace("SET", "SET status = ?7, due = ?8, notice = ?9,")
 
 
 class SQLiteLedger:
@@ -34,9 +37,9 @@ class SQLiteLedger:
 
     def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
         with self._writer as db:
-            db.execute("BEGIN IMMEDIATE")
-            answers = [_write(db, write, now) for write in writes]
-            db.execute("COMMIT")
+            cursor = db.execute("BEGIN IMMEDIATE")
+            answers = [_write(cursor, write, now) for write in writes]
+            cursor.execute("COMMIT")
             return answers
 
     def read(self, run_id: str) -> Stored | None:
@@ -68,14 +71,17 @@ class SQLiteLedger:
         wanted = (*UNFINISHED, *FINAL) if statuses is None else tuple(set(statuses))
         # One index range for each status, merged in order, so that no filter scans past what it returns.
         ranges = " UNION ALL ".join(
-            [f"SELECT {_COLUMNS} FROM runs WHERE {' AND '.join(['status = ?', *used])}"] * len(wanted)
+            f"SELECT {_COLUMNS} FROM runs WHERE {' AND '.join(['status = ?', *used])}"
+            + ("" if status == "running" else " AND status <> 'running'")  # which lets it use the partial index
+            for status in wanted
         )
         values = [value for status in wanted for value in (status, *(v for vs in used.values() for v in vs))]
         query = f"{ranges} ORDER BY started_at DESC, run_id DESC LIMIT ?"
         return self._select(query, *values, -1 if limit is None else limit) if wanted else []
 
     def due(self, by: float, *, notices: bool = False) -> list[Summary]:
-        runs = self._select(f"SELECT {_COLUMNS} FROM runs WHERE due <= ? ORDER BY due", by)
+        those = f"SELECT {_COLUMNS} FROM runs WHERE due <= ?1 AND status"
+        runs = self._select(f"{those} = 'running' UNION ALL {those} <> 'running' ORDER BY due, started_at", by)
         if notices:
             query = f"SELECT {_COLUMNS} FROM runs INDEXED BY runs_to_notice WHERE notice AND (due IS NULL OR due > ?)"
             runs += self._select(query, by)
@@ -111,6 +117,16 @@ class SQLiteLedger:
             db.execute("COMMIT")
         return count
 
+    def pruned_ids(self) -> list[str]:
+        """For `amends copy`."""
+        with self._reader as db:
+            return [run_id for (run_id,) in db.execute("SELECT run_id FROM pruned").fetchall()]
+
+    def held_keys(self) -> list[tuple[str, str, str]]:
+        """Every (tool, key, run id), for `amends copy`."""
+        with self._reader as db:
+            return db.execute("SELECT tool, key, run_id FROM keys").fetchall()
+
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
 
@@ -127,7 +143,7 @@ def _summary(row: Sequence[Any]) -> Summary:
     return Summary._make((*row[:8], bool(row[8]), *row[9:]))
 
 
-def _write(db: sqlite3.Connection, write: Write, now: float) -> Rejected | None:
+def _write(db: sqlite3.Cursor, write: Write, now: float) -> Rejected | None:
     new = write.summary
     run_id = new.run_id
     query = "SELECT number, seq, owner, lease_until, status, due, notice FROM runs WHERE run_id = ?"
@@ -150,19 +166,16 @@ def _write(db: sqlite3.Connection, write: Write, now: float) -> Rejected | None:
     else:
         lease = (None, None) if write.lease is None else (new.owner, now + write.lease)
     if old is None:
-        number = db.execute(f"INSERT INTO runs ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?,?,?)", new[:-2] + lease).lastrowid
+        number = db.execute(_INSERT, new[:-2] + lease).lastrowid
     else:
         number = old[0]
-        update = "UPDATE runs SET seq = ?2, head = ?3, updated_at = ?4, owner = ?5, lease_until = ?6"
         values = (number, new.seq, new.head, new.updated_at, *lease)
         indexed = (new.status, new.due, new.notice)
         if indexed == old[4:]:  # naming an indexed column rewrites its index, even with the same value
-            db.execute(f"{update} WHERE number = ?1", values)
+            db.execute(_UPDATE, values)
         else:
-            db.execute(f"{update}, status = ?7, due = ?8, notice = ?9 WHERE number = ?1", values + indexed)
+            db.execute(_UPDATE_INDEXED, values + indexed)
     assert number is not None
-    first = (number << 32) + new.seq - len(write.records) + 1
-    db.executemany(
-        "INSERT INTO events VALUES (?, ?, ?)", [(id, *record) for id, record in enumerate(write.records, first)]
-    )
+    for id, (body, hash) in enumerate(write.records, (number << 32) + new.seq - len(write.records) + 1):
+        db.execute("INSERT INTO events VALUES (?, ?, ?)", (id, body, hash))
     return None

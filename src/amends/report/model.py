@@ -7,14 +7,18 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal
 
-from pydantic import Field, SerializeAsAny
+from pydantic import BaseModel, ConfigDict, Field
 
-from amends.core.events import Change, Event
-from amends.core.rules import Compensability, Frozen, Kind
+from amends.core.events import AnyEvent, Change
+from amends.core.rules import Compensability, Kind
 from amends.core.verdicts import Status
 
 StepStatus = Literal["pending", "waiting", "running", "succeeded", "failed", "unknown", "skipped"]
 CompensationStatus = Literal["pending", "waiting", "running", "succeeded", "failed", "unknown", "conflict", "left"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Approval(Frozen):
@@ -123,7 +127,7 @@ class Entry(Frozen):
     compensates: int | None = None
     text: str
     hash: str
-    event: SerializeAsAny[Event]
+    event: AnyEvent
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import asdict
 from datetime import UTC, datetime
 
 from amends.core import events as ev
@@ -36,7 +37,7 @@ def approval_of(state: RunState, request: ev.ApprovalRequested) -> Approval:
     rules = state.steps[request.step].rules
     return Approval.model_validate(
         {
-            **request.model_dump(include={"id", "step", "kind", "arguments", "cost", "expires_at"}),
+            **asdict(request),
             "run_id": state.id,
             "tool": rules.tool,
             "context": state.start.context,

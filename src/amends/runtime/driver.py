@@ -112,7 +112,7 @@ class Driver:
     async def invoke(self, run: LiveRun, request: Invoke) -> Reply:
         job = job_for(run.bindings, request, run)
         if not job.runs_user_code or self.runs_here(job):
-            reply = finish(self.perform(run, job, partial(self._call_blocking, run, job)))
+            reply = await self.perform(run, job, partial(self._call_blocking, run, job))
         else:
             reply = await self._fly(run, job)
         error = reply.exception
@@ -151,7 +151,7 @@ class Driver:
 
     async def _call_blocking(self, run: LiveRun, job: Job, function: Callable[[], Any], is_async: bool) -> Any:
         value = function()
-        if not inspect.isawaitable(value):
+        if value is None or not inspect.isawaitable(value):
             return value
         limited = _within(value, job.timeout)
         failed, value = asyncio.run_coroutine_threadsafe(limited, self.loop_for(run)).result()

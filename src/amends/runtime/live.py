@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
+from copy import deepcopy
 
 from amends.core import events as ev
 from amends.core.state import RunState
@@ -119,7 +120,7 @@ class LiveRun(Run):
     def _announce(self, write: Write) -> None:
         for seq, (event, record) in enumerate(zip(self.pending, write.records, strict=False), self.stored_seq + 1):
             if self.announces:
-                self.unannounced.append(entry(self.state, seq, event, record.hash))
+                self.unannounced.append(entry(self.state, seq, deepcopy(event), record.hash))
             names = ("step", "kind", "attempt", "outcome", "answer", "verdict", "decision", "status")
             fields = {name: getattr(event, name) for name in names if hasattr(event, name)}
             log(logging.INFO, getattr(event, "type", ""), run_id=self.id, **fields)

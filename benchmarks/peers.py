@@ -36,11 +36,14 @@ def rates(options: measure.Options, work: Work) -> dict[str, float]:
 
 
 def main() -> None:
-    options = measure.options(__doc__)
+    parser = measure.parser(__doc__)
+    parser.add_argument("--row", action="append", choices=ROWS, help="only this row; may be repeated")
+    given = parser.parse_args()
+    options = measure.Options(given.quick, given.dir)
     rivals.require()
     rows = []
-    for label, work in ROWS.items():
-        found = rates(options, work)
+    for label in given.row or ROWS:
+        found = rates(options, ROWS[label])
         ours, best = found["amends"], max(found[name] for name in rivals.PEERS)
         figures = [measure.number(found[name]) if name in found else "" for name in CONTENDERS]
         rows.append(

@@ -1,0 +1,160 @@
+"""An orchestrator whose calls meet a schedule's faults, and which can die as a process does."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn, cast
+
+from amends.core.state import RunState
+from amends.definition.bindings import Memory
+from amends.definition.job import Caller, Job
+from amends.definition.saga import Saga
+from amends.definition.step_job import StepJob
+from amends.engine.requests import Reply
+from amends.errors import Failed, LedgerError
+from amends.ledger.protocol import Ledger, Rejected, Stored, Write
+from amends.report.model import Approval
+from amends.runtime.host import Host
+from amends.runtime.live import LiveRun
+from amends.runtime.orchestrator import Orchestrator
+from amends.testing import schedule as faults
+from amends.testing.case import Case
+from amends.testing.drivers import ExploredAsync, ExploredSync
+from amends.testing.schedule import Schedule
+from amends.testing.timeline import Timeline
+
+LEASE = 30.0
+MOST_TRIES = 200
+_MAY_SAY_NO = ("check", "approval", "policy")  # by raising, too
+
+
+class Crash(BaseException):
+    """Unwinds a process that has died. Nothing that it does on the way reaches the ledger or calls a step."""
+
+
+class _Host(Host):
+    sync_driver = ExploredSync
+    async_driver = ExploredAsync
+
+    def open(
+        self, state: RunState, stored: Stored | None, owner: str | None, saga: Saga | None, memory: Memory
+    ) -> LiveRun:
+        if stored is None:  # the same keys and back-off in every schedule, so that states compare and replays repeat
+            state = RunState(state.id, replace(state.start, nonce="0" * 32))
+        return super().open(state, stored, owner, saga, memory)
+
+
+class _Connection:
+    def __init__(self, ledger: Ledger, process: "Process") -> None:
+        self._ledger, self._process = ledger, process
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ledger, name)
+
+    def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
+        if self._process.dead:
+            raise LedgerError("this process has crashed")
+        return self._ledger.write(writes, now)
+
+
+class Process(Orchestrator):
+    """`errors` gets what a step's own functions last did wrong, by step, kind and hook."""
+
+    _host_class = _Host
+    dead = False
+    endless: str | None = None  # a step that is tried without end
+
+    def __init__(
+        self,
+        case: Case,
+        ledger: Ledger,
+        timeline: Timeline,
+        schedule: Schedule,
+        approver: Callable[[Approval], bool | None],
+        errors: dict[tuple[str, str, str], str],
+    ) -> None:
+        super().__init__(
+            cast(Ledger, _Connection(ledger, self)),
+            sagas=[] if case.saga is None else [case.saga],
+            tools=case.tools,
+            provide=case.provide,
+            policy=case.policy,
+            approver=approver,
+            auto_approve_cost=case.auto_approve_cost,
+            lease=LEASE,
+            clock=timeline,
+        )
+        self.timeline, self._schedule, self._errors = timeline, schedule, errors
+        self._jobs = 0
+        self._quiet = threading.Condition()
+        cast(ExploredSync, self._host.sync).process = cast(ExploredAsync, self._host.aio).process = self
+
+    def check_alive(self) -> None:
+        if self.dead:
+            raise Crash
+
+    def await_calls(self) -> None:
+        """An agent's other calls are real, and a crash does not stop them."""
+        with self._quiet:
+            self._quiet.wait_for(lambda: not self._jobs)
+
+    async def perform(self, job: Job, caller: Caller) -> Reply:
+        request = job.request
+        struck = False
+
+        async def call(function: Callable[[], Any], is_async: bool) -> Any:
+            nonlocal struck
+            self.check_alive()
+            if not (isinstance(job, StepJob) and request.hook == "attempt" and _is_the_call(job, function)):
+                return await caller(function, is_async)
+            if request.attempt > MOST_TRIES:
+                self.endless = request.step
+                self._die()
+            what = self._schedule.reach(request.step, job.tool.name, request.kind, pivot=job.tool.pivot)
+            if what is None:
+                return await caller(function, is_async)
+            struck = True
+            return await self._strike(what, job, caller, function, is_async)
+
+        with self._quiet:
+            self._jobs += 1
+        try:
+            reply = await job.run(call)
+        finally:
+            with self._quiet:
+                self._jobs -= 1
+                self._quiet.notify_all()
+        if request.hook not in _MAY_SAY_NO:
+            where = (request.step, request.kind, request.hook)
+            self._errors.pop(where, None)
+            is_own = not struck and isinstance(reply.exception, Exception | None)
+            if reply.error and is_own and reply.ending != "conflict":
+                self._errors[where] = reply.error.traceback or reply.error.message
+        return reply
+
+    async def _strike(
+        self, what: str, job: StepJob, caller: Caller, function: Callable[[], Any], is_async: bool
+    ) -> NoReturn:
+        """The errors are raised where the function's own would be, so that `classify` and `fails_on` see them."""
+        if what == faults.REFUSAL:
+            raise Failed("the service refused (injected)")
+        if what == faults.LATE:
+            await caller(partial(self.timeline.time_out, function, job.timeout or 0.0, job.call.settle), False)
+            raise TimeoutError("no reply came in time (injected)")
+        if what in (faults.LOST_REPLY, faults.CRASH_AFTER):
+            with suppress(Exception):
+                await caller(function, is_async)
+        if what in (faults.CRASH_BEFORE, faults.CRASH_AFTER):
+            self._die()
+        raise ConnectionResetError("the connection broke (injected)")
+
+    def _die(self) -> NoReturn:
+        self.dead = True
+        raise Crash
+
+
+def _is_the_call(job: StepJob, function: Callable[[], Any]) -> bool:
+    """An attempt also calls hooks, and functions that provide its clients."""
+    return partial(function).func is partial(job.call.function.fn).func

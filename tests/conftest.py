@@ -10,9 +10,12 @@ pytest.register_assert_rewrite("support")
 from amends import Orchestrator  # noqa: E402
 from amends.testing import FakeClock  # noqa: E402
 from support.app import RUNNERS, App  # noqa: E402
-from support.ledgers import LEDGERS  # noqa: E402
+from support.ledgers import LEDGERS, WITH_SERVERS  # noqa: E402
 from support.processes import exit_code, fork  # noqa: E402
 from support.world import World  # noqa: E402
+
+if WITH_SERVERS:
+    from support.postgres_fixtures import *  # noqa: F403
 
 
 def _forbid_skip(report):

@@ -1,5 +1,6 @@
 """The ledgers that every behaviour is tested on. To add one, add an entry to LEDGERS."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,22 @@ import pytest
 from amends import Ledger, MemoryLedger
 from amends.ledger.location import open_ledger
 
+WITH_SERVERS = os.environ.get("AMENDS_TEST_SERVERS") == "1"
+
 # Each entry gives an empty store, in a form that `Orchestrator` takes.
 # It may use other fixtures through `request.getfixturevalue`.
 LEDGERS: dict[str, Callable[[pytest.FixtureRequest], Ledger | str]] = {
     "memory": lambda request: MemoryLedger(),
     "sqlite": lambda request: str(request.getfixturevalue("tmp_path") / "ledger.db"),
 }
+if WITH_SERVERS:
+    LEDGERS["postgres"] = lambda request: request.getfixturevalue("postgres_on_the_fake_clock")
+
+
+def require_servers() -> None:
+    """Skips the calling module as a whole."""
+    if not WITH_SERVERS:
+        pytest.skip("needs PostgreSQL and PgBouncer: install them, then run `make test-all`", allow_module_level=True)
 
 
 def on_ledgers(*names: str) -> pytest.MarkDecorator:

@@ -1,22 +1,34 @@
 """From what a user types to a ledger."""
 
 import os
+import re
 
 from amends.errors import LedgerError
 from amends.ledger.protocol import Ledger
 from amends.ledger.sqlite import SQLiteLedger
 
+_URL = re.compile(r"\s*([a-z][\w+.-]*)://(.*)", re.IGNORECASE | re.DOTALL)
+# Taken for a path, these would make a file that is named after a password.
+_MEANT_FOR_A_SERVER = re.compile(r"://|^\W*postgres(ql)?(\+\w+)?:|(^|\s)(host|dbname|password)\s*=", re.IGNORECASE)
+_CHOICES = "give a path, sqlite:///path or postgresql://host/database"
+
+
+def is_postgres(location: str) -> bool:
+    return bool(re.match(r"\s*postgres(ql)?(\+\w+)?://", location, re.IGNORECASE))
+
 
 def open_ledger(location: str | os.PathLike[str], *, create: bool = True) -> Ledger:
     """Opens a path, a `sqlite:///` URL or a `postgresql://` URL. With `create=False` the ledger must exist."""
     text = os.fspath(location)
-    scheme, is_url, rest = text.partition("://")
-    if not is_url:
-        return SQLiteLedger(text, create=create)
-    if scheme.lower() == "sqlite" and rest.startswith("/"):
-        return SQLiteLedger(rest[1:], create=create)
-    if scheme.lower() in ("postgresql", "postgres"):
+    if is_postgres(text):
         from amends.ledger.postgres import PostgresLedger
 
         return PostgresLedger(text, create=create)
-    raise LedgerError(f"cannot open a {scheme}:// ledger; give a path, sqlite:///path or postgresql://host/database")
+    if url := _URL.fullmatch(text):
+        scheme, rest = url.groups()
+        if scheme.lower() != "sqlite" or not rest.startswith("/"):
+            raise LedgerError(f"cannot open a {scheme}:// ledger; {_CHOICES}")
+        return SQLiteLedger(rest[1:], create=create)
+    if _MEANT_FOR_A_SERVER.search(text):
+        raise LedgerError(f"the ledger looks like a mistyped URL or a connection string; {_CHOICES}")
+    return SQLiteLedger(text, create=create)

@@ -1,0 +1,155 @@
+"""The `Ledger` protocol, as calls of the functions in schema.sql."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import psycopg
+from pydantic_core import to_json
+
+from amends.core.verdicts import FINAL, UNFINISHED
+from amends.errors import LedgerError
+from amends.ledger.postgres.address import parse
+from amends.ledger.postgres.database import Database
+from amends.ledger.postgres.listener import Listener
+from amends.ledger.postgres.schema import prepare
+from amends.ledger.protocol import PRUNED, Record, Rejected, Stored, Summary, Write
+
+Key = tuple[str, str]
+_BATCH_CHARACTERS = 16 * 2**20  # far below the 256 MiB that one jsonb value can hold
+
+
+class PostgresLedger:
+    """`url` is libpq's, plus an optional `schema=` (default: amends). With `create=False` the ledger must exist.
+
+    `timeout` is how long to wait for a reply, and then how long to keep trying to reach the server.
+    """
+
+    def __init__(self, url: str, *, create: bool = True, timeout: float = 30) -> None:
+        if not 0 < timeout < float("inf"):
+            raise LedgerError(f"a ledger's timeout must be a number of seconds above 0, not {timeout!r}")
+        address = parse(url)
+        self.location = address.location
+        self._channel, self._schema = address.schema, f'"{address.schema}"'
+        # Only the server can tell when a lease has run out, so one that has is reported as none.
+        lease_until = f"CASE WHEN lease_until > {self._schema}.clock() THEN lease_until END"
+        self._summary = ", ".join([*(f"runs.{name}" for name in Summary._fields[:-1]), lease_until])
+        self._database = Database(address, timeout)
+        try:
+            with self._database.connect() as connection:
+                prepare(connection, address, create)
+        except psycopg.Error as error:
+            raise self._database.trouble(error) from error
+
+    def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
+        answers: list[Rejected | None] = [None] * len(writes)
+        query = f"SELECT * FROM {self._schema}.write($1, $2, $3)"
+        for items, keys in _batches(writes):
+            values = (items, _json(list(keys)) if keys else None)
+            for number, verdict, digest, holder in self._database.ask(query, (*values, False), again=(*values, True)):
+                if verdict == "stored, then taken over":  # neither answer would be true: its call must not be made
+                    run_id = writes[number].summary.run_id
+                    raise LedgerError(f"run {run_id!r} was taken over while {self.location} could not be reached")
+                answers[number] = Rejected(keys[digest], holder) if verdict == "key taken" else Rejected()
+        return answers
+
+    def read(self, run_id: str) -> Stored | None:
+        query = (
+            f"SELECT {self._summary}, body, hash FROM {self._schema}.runs"
+            f" LEFT JOIN {self._schema}.events USING (run_id) WHERE run_id = $1 ORDER BY events.seq"
+        )
+        if not (rows := _can_be_stored(run_id) and self._database.ask(query, [run_id])):
+            return None
+        return Stored(Summary._make(rows[0][:-2]), [Record._make(row[-2:]) for row in rows if row[-1] is not None])
+
+    def runs(
+        self,
+        *,
+        statuses: Collection[str] | None = None,
+        saga: str | None = None,
+        since: float | None = None,
+        before: tuple[float, str] | None = None,
+        limit: int | None = None,
+    ) -> list[Summary]:
+        if not _can_be_stored(saga or ""):
+            return []
+        # One index range for each status, so that no filter scans past what it returns.
+        order = "ORDER BY started_at DESC, run_id DESC LIMIT $6"
+        query = f"""
+            SELECT {self._summary} FROM unnest($1::text[]) AS wanted, LATERAL (
+                SELECT * FROM {self._schema}.runs WHERE status = wanted
+                AND ($2::text IS NULL OR saga = $2)
+                AND ($3::float8 IS NULL OR started_at >= $3)
+                AND ($4::float8 IS NULL OR (started_at, run_id) < ($4, $5::text))
+                {order}
+            ) AS runs {order}"""
+        wanted = {*UNFINISHED, *FINAL} if statuses is None else {*statuses} - {PRUNED}
+        return self._select(query, list(wanted), saga, since, *(before or (None, None)), limit)
+
+    def due(self, by: float, *, notices: bool = False) -> list[Summary]:
+        query = f"SELECT {self._summary} FROM {self._schema}.runs WHERE due <= $1::float8 OR notice AND $2"
+        return self._select(f"{query} ORDER BY due, started_at, run_id", by, notices)
+
+    def claim(self, run_id: str, owner: str, lease: float, now: float, *, dead_owner: str | None = None) -> bool:
+        query, values = f"SELECT {self._schema}.claim($1, $2, $3, $4, $5)", (run_id, owner, lease, dead_owner)
+        return bool(self._database.ask(query, (*values, False), again=(*values, True))[0][0])
+
+    def renew(self, held: Sequence[tuple[str, str]], lease: float, now: float) -> None:
+        self._database.ask(f"SELECT {self._schema}.renew($1, $2)", (_json(sorted(held)), lease))
+
+    def prune(self, runs: Sequence[Summary]) -> int:
+        query, chosen = f"SELECT {self._schema}.prune($1, $2)", _json(sorted({(run.run_id, run.seq) for run in runs}))
+        return int(self._database.ask(query, (chosen, False), again=(chosen, True))[0][0])
+
+    def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
+        return Listener(self._database, self._channel, wake).stop
+
+    def close(self) -> None:
+        self._database.close()
+
+    def adopt(self, runs: Sequence[Stored], keys: Mapping[str, Sequence[Key]]) -> dict[str, str]:
+        """For `amends copy`. Says of each run id "copied", "present", "differs" or "key taken"."""
+        writes = [Write(summary, records, claims=keys.get(summary.run_id, ())) for summary, records in runs]
+        query = f"SELECT * FROM {self._schema}.adopt($1, $2)"
+        return {
+            run_id: verdict
+            for items, digests in _batches(writes)
+            for run_id, verdict in self._database.ask(query, (items, _json(list(digests))))
+        }
+
+    def _select(self, query: str, *values: object) -> list[Summary]:
+        return [Summary._make(row) for row in self._database.ask(query, values)]
+
+
+def _batches(writes: Sequence[Write]) -> Iterator[tuple[str, dict[str, Key]]]:
+    """Writes as JSON, in the order in which runs are locked, with the keys that they name by digest."""
+    items: list[dict[str, Any]] = []
+    keys: dict[str, Key] = {}
+    size = 0
+    for number, write in sorted(enumerate(writes), key=lambda numbered: numbered[1].summary.run_id):
+        if size > _BATCH_CHARACTERS:
+            yield _json(items), keys
+            items, keys, size = [], {}, 0
+        item = {"number": number, "summary": write.summary._asdict(), "records": write.records, "lease": write.lease}
+        if write.claims or write.frees:
+            claims, frees = _by_digest(write.claims), _by_digest(write.frees)
+            item["claims"], item["frees"] = list(claims), list(frees)
+            keys |= claims | frees
+        items.append(item)
+        size += sum(len(record.body) for record in write.records)
+    if items:
+        yield _json(items), keys
+
+
+def _by_digest(keys: Sequence[Key]) -> dict[str, Key]:
+    return {hashlib.sha256(json.dumps(key).encode()).hexdigest(): key for key in keys}
+
+
+def _json(value: object) -> str:
+    return to_json(value, inf_nan_mode="strings").decode()
+
+
+def _can_be_stored(text: str) -> bool:
+    """PostgreSQL's text holds no NUL or lone surrogate. In an event they are escaped, and no id or name has them."""
+    return not any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text)

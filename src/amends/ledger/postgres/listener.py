@@ -1,0 +1,51 @@
+"""Hearing from the server that a run wants a worker. Workers also poll, so a missed notice only costs time."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+import psycopg
+
+from amends.ledger.postgres.database import Connection, Database
+
+_LOOK_UP = 0.25  # seconds between looks at whether to stop
+_RECONNECT = 1.0
+
+
+class Listener:
+    def __init__(self, database: Database, channel: str, wake: Callable[[], None]) -> None:
+        self._database, self._channel, self._wake = database, channel, wake
+        self._stopped = threading.Event()
+        threading.Thread(target=self._run, name="amends-listener", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    @property
+    def _wanted(self) -> bool:
+        return not (self._stopped.is_set() or self._database.closed)
+
+    def _run(self) -> None:
+        while self._wanted:
+            try:
+                with self._database.connect() as connection:
+                    # Through a pooler, LISTEN would stay on a shared connection and send our notices to strangers.
+                    if not _is_pooled(connection):
+                        self._listen(connection)
+                    return
+            except psycopg.Error as error:
+                logging.getLogger("amends").warning("not listening for work, only polling: %s", type(error).__name__)
+                self._stopped.wait(_RECONNECT)
+
+    def _listen(self, connection: Connection) -> None:
+        connection.execute(f'LISTEN "{self._channel}"')
+        heard = True  # for whatever came while nobody listened
+        while self._wanted:
+            if heard:
+                self._wake()
+            heard = bool(list(connection.notifies(timeout=_LOOK_UP, stop_after=1)))
+
+
+def _is_pooled(connection: Connection) -> bool:
+    """A pooler makes up the process id that it greets a client with."""
+    return connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,)

@@ -6,7 +6,7 @@ from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.moves import Move, Problem, stop_for
 from amends.core.state import RunState
-from amends.core.verdicts import pending_approvals, problems, status
+from amends.core.verdicts import pending_approvals, problems
 from amends.errors import DecisionError
 
 DECISIONS: dict[Problem, tuple[ev.Decision, ...]] = {
@@ -83,12 +83,15 @@ def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note:
     return events
 
 
-def undo(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
-    state = agenda.state
+def why_no_undo(state: RunState) -> str | None:
     if state.pivot is not None:
-        raise DecisionError(f"run {state.id!r} is past its pivot {state.pivot.name!r}, and can only go forward")
+        return f"is past its pivot {state.pivot.name!r}, and can only go forward"
     if state.pivots_in_doubt:
-        raise DecisionError(f"run {state.id!r} may be past its pivot {min(state.pivots_in_doubt)!r}; settle that first")
-    if state.stopped is not None:
-        raise DecisionError(f"run {state.id!r} has already turned back, and is {status(agenda)}")
+        return f"may be past its pivot {min(state.pivots_in_doubt)!r}; settle that first"
+    return None if state.stopped is None else "has already turned back"
+
+
+def undo(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
+    if reason := why_no_undo(agenda.state):
+        raise DecisionError(f"run {agenda.state.id!r} {reason}")
     return [ev.TurnedBack(at=now, reason=f"{by} undid it: {note}" if note else f"{by} undid it", by=by)]

@@ -23,6 +23,7 @@ class RunState:
         self.compensation_began = False
         self.abandoned = False  # a person closed it past a pivot
         self.anything_left = False
+        self.ever_asked = False  # for an approval
         self.finished: str | None = None
         self.entry = 1
         self.waits_until: float | None = None
@@ -134,6 +135,8 @@ class RunState:
             if call.verdict is not None or call.running is None or call.running.attempt != event.attempt:
                 self.epoch += 1  # a late outcome can reopen what was settled
                 self.finished = None
+        elif isinstance(event, ev.ApprovalRequested):
+            self.ever_asked = True
         elif isinstance(event, ev.Resolved):
             self._resolve(event)
         elif isinstance(event, ev.Rejoined):

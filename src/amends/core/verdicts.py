@@ -53,6 +53,10 @@ def pending_approvals(agenda: Agenda) -> list[ev.ApprovalRequested]:
     return sorted((request for request in requests if request), key=lambda request: request.at)
 
 
+def has_pending_approval(agenda: Agenda) -> bool:
+    return agenda.state.ever_asked and any(move.what == "approval" for move in agenda.current().timed.values())
+
+
 def unnoticed(agenda: Agenda) -> list[str]:
     """Needs for a person of which `on_attention` has not been told."""
     state = agenda.state
@@ -79,6 +83,11 @@ def due(agenda: Agenda) -> float | None:
         return None
     if state.phase == "open" or state.in_flight or follow_up(agenda, state.at):
         return 0.0
+    return next_timer(agenda)
+
+
+def next_timer(agenda: Agenda) -> float | None:
+    """The earliest time that a step or a deadline waits for."""
     times = [move.at for bucket in (agenda.current().moving, agenda.timed) for move in bucket.values()]
     times += (move.at for _, move in unanswered_lookups(agenda))
     if (deadline := deadline_in_force(agenda)) is not None:

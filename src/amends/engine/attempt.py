@@ -33,7 +33,7 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
         attempt=step.serial + 1,
         key=gates.key,
         worker=run.worker,
-        deadline=None if timeout is None else run.now + timeout,
+        deadline=None if timeout is None else run.now + run.settings.queueing + timeout,
         arguments=gates.new_arguments,
         snapshot=gates.snapshot,
         cost=gates.cost,

@@ -22,6 +22,7 @@ class Settings:
     has_policy: bool = False
     has_approver: bool = False
     has_on_attention: bool = False
+    queueing: float = 0.0  # the longest that a call may wait, after its intent, for a worker to begin it
 
 
 class Run:

@@ -58,6 +58,7 @@ class MemoryLedger:
         *,
         statuses: Collection[str] | None = None,
         saga: str | None = None,
+        asking: bool = False,
         since: float | None = None,
         before: tuple[float, str] | None = None,
         limit: int | None = None,
@@ -68,6 +69,7 @@ class MemoryLedger:
                 for run in self._summaries.values()
                 if (statuses is None or run.status in statuses)
                 and (saga is None or run.saga == saga)
+                and (run.asks or not asking)
                 and (since is None or run.started_at >= since)
                 and (before is None or (run.started_at, run.run_id) < before)
             ]

@@ -27,6 +27,7 @@ class Summary(NamedTuple):
     updated_at: float
     due: float | None = None  # when a worker can next move it
     notice: bool = False  # `on_attention` has yet to be told of something
+    asks: bool = False  # it has a pending approval
     owner: str | None = None
     lease_until: float | None = None  # a store with its own clock gives None once the lease has run out
 
@@ -86,11 +87,12 @@ class Ledger(Protocol):
         *,
         statuses: Collection[str] | None = None,
         saga: str | None = None,
+        asking: bool = False,
         since: float | None = None,
         before: tuple[float, str] | None = None,
         limit: int | None = None,
     ) -> list[Summary]:
-        """Runs that are not pruned, by falling (started_at, run_id), below `before`."""
+        """Runs that are not pruned, by falling (started_at, run_id), below `before`; with `asking`, those that ask."""
 
     def due(self, by: float, *, notices: bool = False) -> list[Summary]:
         """Runs due by that time, earliest first; with `notices`, also those that have one."""

@@ -13,9 +13,9 @@ from amends.ledger.sqlite_file import Connection, check_path, prepare
 
 _COLUMNS = ", ".join(Summary._fields)
 _EVENTS_OF = "events WHERE id BETWEEN ?1 << 32 AND (?1 << 32) + 0xFFFFFFFF"
-_INSERT = f"INSERT INTO runs ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?,?,?)"
+_INSERT = f"INSERT INTO runs ({_COLUMNS}) VALUES ({','.join('?' * len(Summary._fields))})"
 _UPDATE = "UPDATE runs SET seq = ?2, head = ?3, updated_at = ?4, owner = ?5, lease_until = ?6 WHERE number = ?1"
-_UPDATE_INDEXED = _UPDATE.replace("SET", "SET status = ?7, due = ?8, notice = ?9,")
+_UPDATE_INDEXED = _UPDATE.replace("SET", "SET status = ?7, due = ?8, notice = ?9, asks = ?10,")
 
 
 class SQLiteLedger:
@@ -62,16 +62,22 @@ class SQLiteLedger:
         *,
         statuses: Collection[str] | None = None,
         saga: str | None = None,
+        asking: bool = False,
         since: float | None = None,
         before: tuple[float, str] | None = None,
         limit: int | None = None,
     ) -> list[Summary]:
         filters = {"saga = ?": (saga,), "started_at >= ?": (since,), "(started_at, run_id) < (?, ?)": before or (None,)}
-        used = {clause: values for clause, values in filters.items() if values[0] is not None}
+        used: dict[str, Sequence[object]] = {
+            clause: values for clause, values in filters.items() if values[0] is not None
+        }
+        table = "runs"
+        if asking:
+            table, used["asks"] = "runs INDEXED BY runs_asking", ()
         wanted = (*UNFINISHED, *FINAL) if statuses is None else tuple(set(statuses))
         # One index range for each status, merged in order, so that no filter scans past what it returns.
         ranges = " UNION ALL ".join(
-            f"SELECT {_COLUMNS} FROM runs WHERE {' AND '.join(['status = ?', *used])}"
+            f"SELECT {_COLUMNS} FROM {table} WHERE {' AND '.join(['status = ?', *used])}"
             + ("" if status == "running" else " AND status <> 'running'")  # which lets it use the partial index
             for status in wanted
         )
@@ -140,13 +146,13 @@ class SQLiteLedger:
 
 
 def _summary(row: Sequence[Any]) -> Summary:
-    return Summary._make((*row[:8], bool(row[8]), *row[9:]))
+    return Summary._make((*row[:8], bool(row[8]), bool(row[9]), *row[10:]))
 
 
 def _write(db: sqlite3.Cursor, write: Write, now: float) -> Rejected | None:
     new = write.summary
     run_id = new.run_id
-    query = "SELECT number, seq, owner, lease_until, status, due, notice FROM runs WHERE run_id = ?"
+    query = "SELECT number, seq, owner, lease_until, status, due, notice, asks FROM runs WHERE run_id = ?"
     old = db.execute(query, (run_id,)).fetchone()
     if old is None:
         if not write.creates or db.execute("SELECT 1 FROM pruned WHERE run_id = ?", (run_id,)).fetchone():
@@ -170,7 +176,7 @@ def _write(db: sqlite3.Cursor, write: Write, now: float) -> Rejected | None:
     else:
         number = old[0]
         values = (number, new.seq, new.head, new.updated_at, *lease)
-        indexed = (new.status, new.due, new.notice)
+        indexed = (new.status, new.due, new.notice, new.asks)
         if indexed == old[4:]:  # naming an indexed column rewrites its index, even with the same value
             db.execute(_UPDATE, values)
         else:

@@ -19,12 +19,13 @@ _SCHEMA = (
     """CREATE TABLE runs (
         number INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, saga TEXT, status TEXT NOT NULL,
         seq INTEGER NOT NULL, head TEXT NOT NULL, started_at REAL NOT NULL, updated_at REAL NOT NULL,
-        due REAL, notice INTEGER NOT NULL, owner TEXT, lease_until REAL)""",
+        due REAL, notice INTEGER NOT NULL, asks INTEGER NOT NULL, owner TEXT, lease_until REAL)""",
     "CREATE INDEX runs_by_status ON runs (status, started_at, run_id)",
     # Most runs are `running` for a moment only, so just the first index follows them then.
     "CREATE INDEX runs_by_saga ON runs (saga, status, started_at, run_id) WHERE status <> 'running'",
     "CREATE INDEX runs_due ON runs (due) WHERE due IS NOT NULL AND status <> 'running'",
     "CREATE INDEX runs_to_notice ON runs (notice) WHERE notice",
+    "CREATE INDEX runs_asking ON runs (status, started_at, run_id) WHERE asks",
     # An event's id is its run's number << 32 | its position, so a run's events lie together and need no index.
     "CREATE TABLE events (id INTEGER PRIMARY KEY, body TEXT NOT NULL, hash TEXT NOT NULL)",
     "CREATE TABLE keys (tool TEXT, key TEXT, run_id TEXT NOT NULL, PRIMARY KEY (tool, key)) WITHOUT ROWID",

@@ -4,6 +4,7 @@ from typing import Any
 
 from amends.core.agenda import Agenda
 from amends.core.call import CallState
+from amends.core.decisions import why_no_undo
 from amends.core.moves import DONE, Move
 from amends.core.state import RunState
 from amends.core.step import Step
@@ -39,6 +40,7 @@ def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle
             "started_at": state.start.at,
             "updated_at": state.at,
             "due_at": None if due_at is None else max(due_at, state.at),
+            "undoable": why_no_undo(state) is None,
             "revision": state.seq,
             "context": state.start.context,
             "steps": steps,

@@ -95,6 +95,7 @@ class Report(Frozen):
     started_at: datetime
     updated_at: datetime
     due_at: datetime | None = None  # when a worker can next move it
+    undoable: bool = False  # whether `undo` would be accepted now
     revision: int
     context: Any = None
     steps: dict[str, StepReport] = Field(default_factory=dict)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from amends.core import events as ev
 from amends.core.agenda import Agenda
-from amends.core.decisions import fitting
+from amends.core.decisions import fitting, why_no_undo
 from amends.core.moves import Move
 from amends.core.rules import Compensability
 from amends.core.state import RunState
@@ -119,7 +119,7 @@ def _overdue(state: RunState, now: float, named: set[str | None]) -> Iterator[To
 def _ways_on(agenda: Agenda, ledger: str | None) -> Iterator[Todo]:
     """For a run that waits, though for no decision."""
     state = agenda.state
-    undo = {} if state.pivot or state.stopped else {"undo": command(ledger, "undo", state.id)}
+    undo = {} if why_no_undo(state) else {"undo": command(ledger, "undo", state.id)}
     if state.phase == "open" or agenda.moving:
         return
     if state.phase == "waiting" or agenda.paused:

@@ -16,10 +16,10 @@ _MOST_NAMED = 10
 
 
 def pages(
-    ledger: Ledger, statuses: Collection[str] | None = None, started_before: float | None = None
+    ledger: Ledger, statuses: Collection[str] | None = None, started_before: float | None = None, asking: bool = False
 ) -> Iterator[list[Summary]]:
     before = None if started_before is None else (started_before, "")
-    while page := ledger.runs(statuses=statuses, before=before, limit=_PAGE):
+    while page := ledger.runs(statuses=statuses, asking=asking, before=before, limit=_PAGE):
         yield page
         before = (page[-1].started_at, page[-1].run_id)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Any, get_args
 
 from amends.core import decisions
 from amends.core import events as ev
 from amends.core.agenda import Agenda
+from amends.core.state import RunState
 from amends.core.verdicts import UNFINISHED, Status, due, pending_approvals
 from amends.definition.bindings import Memory
 from amends.definition.faults import storable
@@ -23,17 +23,18 @@ from amends.runtime.driver import Driver
 from amends.runtime.host import Host
 from amends.runtime.live import LiveRun
 from amends.runtime.recovery import unreadable
+from amends.runtime.registry import Registry
 
 Decision = Callable[[Agenda, float, str, str], list[ev.Event]]  # (agenda, now, by, note)
 Moment = datetime | timedelta | float
 
 
-def moment(host: Host, name: str, value: Moment) -> float:
+def moment(now: float, name: str, value: Moment) -> float:
     """A datetime, an age, or seconds since the epoch."""
     if isinstance(value, datetime):
         return value.timestamp()
     if isinstance(value, timedelta):
-        return host.clock.now() - value.total_seconds()
+        return now - value.total_seconds()
     if isinstance(value, int | float):
         return value
     raise InvalidInput(f"{name} must be a datetime or a timedelta, not {value!r}")
@@ -48,6 +49,17 @@ def report(host: Host, stored: Stored) -> Report:
     return host.report(agenda)
 
 
+def check_listing(status: str | Collection[str] | None, limit: int | None) -> Collection[str] | None:
+    """Returns the statuses to list."""
+    statuses = [status] if isinstance(status, str) else status
+    for each in statuses or ():
+        if each not in get_args(Status):
+            raise InvalidInput(f"there is no status {each!r}; choose from: {', '.join(get_args(Status))}")
+    if limit is not None and (not isinstance(limit, int) or limit < 0):
+        raise InvalidInput(f"limit must be a whole number, zero or more, not {limit!r}")
+    return statuses
+
+
 def runs(
     host: Host,
     status: str | Collection[str] | None,
@@ -57,16 +69,11 @@ def runs(
     before: str | None,
 ) -> list[Report]:
     host.check_open()
-    statuses = [status] if isinstance(status, str) else status
-    for each in statuses or ():
-        if each not in get_args(Status):
-            raise InvalidInput(f"there is no status {each!r}; choose from: {', '.join(get_args(Status))}")
-    if limit is not None and (not isinstance(limit, int) or limit < 0):
-        raise InvalidInput(f"limit must be a whole number, zero or more, not {limit!r}")
+    statuses = check_listing(status, limit)
     summaries = host.ledger.runs(
         statuses=statuses,
         saga=saga,
-        since=None if since is None else moment(host, "since", since),
+        since=None if since is None else moment(host.clock.now(), "since", since),
         before=None if before is None else (host.read(before).summary.started_at, before),
         limit=limit,
     )
@@ -87,7 +94,7 @@ def history(host: Host, run_id: str) -> list[Entry]:
 
 def approvals(host: Host, run_id: str | None) -> list[Approval]:
     host.check_open()
-    run_ids = (summary.run_id for page in pages(host.ledger, UNFINISHED) for summary in page)
+    run_ids = (summary.run_id for page in pages(host.ledger, UNFINISHED, asking=True) for summary in page)
     found, now = [], host.clock.now()
     for each in run_ids if run_id is None else [run_id]:
         try:
@@ -126,13 +133,15 @@ async def resolve(
     def decision(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
         return decisions.resolve(agenda, now, step, str(choice).strip().lower(), by, note, stored)
 
-    stored = None if result is None else await driver.blocking(partial(_store_result, host, run_id, step, result))
+    def store() -> Any:
+        return store_result(host.registry, host.state_of(host.read(run_id)), step, result)
+
+    stored = None if result is None else await driver.blocking(store)
     return await record(host, driver, run_id, decision, by, note, revision)
 
 
-def _store_result(host: Host, run_id: str, name: str, result: Any) -> Any:
+def store_result(registry: Registry, state: RunState, name: str, result: Any) -> Any:
     """Checked against the step's own type, where this process has its definition."""
-    state, registry = host.state_of(host.read(run_id)), host.registry
     step, saga = state.steps.get(name), registry.saga_of(state)
     tool = step and (saga.tools.get(name) if saga else registry.tools.get(step.declared.tool))
     try:
@@ -140,25 +149,30 @@ def _store_result(host: Host, run_id: str, name: str, result: Any) -> Any:
         if step and tool and step.option <= len(tool.alternatives):
             tool.option(step.option).result_codec.load(stored)
     except Unstorable as error:
-        raise DecisionError(f"that result does not fit step {name!r} of run {run_id!r}: {error}") from None
+        raise DecisionError(f"that result does not fit step {name!r} of run {state.id!r}: {error}") from None
     return stored
+
+
+def signed(decision: Decision, by: str, note: str, revision: int | None) -> Callable[[Agenda, float], list[ev.Event]]:
+    if not isinstance(by, str) or not by.strip():
+        raise DecisionError("a decision needs `by`: who is making it")
+
+    def events(agenda: Agenda, now: float) -> list[ev.Event]:
+        if revision is not None and agenda.state.seq != revision:
+            raise DecisionError(f"run {agenda.state.id!r} has changed since it was read; look at it again")
+        return decision(agenda, now, storable(by.strip(), 255), storable(str(note or "")))
+
+    return events
 
 
 async def record(
     host: Host, driver: Driver, run_id: str, decision: Decision, by: str, note: str, revision: int | None
 ) -> Report:
-    if not isinstance(by, str) or not by.strip():
-        raise DecisionError("a decision needs `by`: who is making it")
-
     def read() -> LiveRun:
         stored = host.read(run_id)
         return host.open(host.state_of(stored), stored, None, None, Memory())
 
-    def events(agenda: Agenda, now: float) -> list[ev.Event]:
-        if revision is not None and agenda.state.seq != revision:
-            raise DecisionError(f"run {run_id!r} has changed since it was read; look at it again")
-        return decision(agenda, now, storable(by.strip(), 255), storable(str(note or "")))
-
+    events = signed(decision, by, note, revision)
     run = await driver.blocking(read)
     await driver.drive(run, decide(run, events))
     host.wake_workers()

@@ -224,7 +224,7 @@ class Host:
             self.registry.remember(run.state, run.bindings.memory)
         self.leases.drop(run.worker)
         span, run.span = run.span, None
-        if span is not None:
+        if span is not None and run.stored_seq:
             with run.lock:
                 reached = status(run.agenda)
             span.end(reached)

@@ -8,7 +8,7 @@ from copy import deepcopy
 
 from amends.core import events as ev
 from amends.core.state import RunState
-from amends.core.verdicts import due, status, status_while_calling, unnoticed
+from amends.core.verdicts import due, has_pending_approval, status, status_while_calling, unnoticed
 from amends.definition.bindings import Bindings
 from amends.engine.requests import Invoke
 from amends.engine.run import Run, Settings
@@ -82,6 +82,7 @@ class LiveRun(Run):
             state.at,
             0.0 if keeps_lease else due(agenda),  # if we die, it must be found
             not keeps_lease and bool(unnoticed(agenda)),
+            has_pending_approval(agenda),
             None if self.released else self.worker,
         )
         lease = self.settings.lease if keeps_lease else None

@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from decimal import Decimal
 from functools import partial
 from typing import Any, Self, TextIO
 
 from amends.core import decisions
 from amends.core.events import Decision
-from amends.definition.options import Amount, Duration, amount, seconds
+from amends.definition.options import Amount, Duration
 from amends.definition.saga import Saga
-from amends.engine.run import Settings
 from amends.errors import DefinitionError
 from amends.ledger.chain import Chain
 from amends.ledger.location import open_ledger
@@ -25,8 +23,9 @@ from amends.runtime.host import Host
 from amends.runtime.registry import Registry
 from amends.runtime.sagas import SagaCall
 from amends.runtime.scope import Scope
+from amends.runtime.settings import configure
 from amends.runtime.threads import finish
-from amends.runtime.tracing import Tracer
+from amends.runtime.tracing import GuardedTracer, Tracer
 
 
 class Orchestrator:
@@ -42,7 +41,7 @@ class Orchestrator:
         ledger: str | os.PathLike[str] | Ledger,
         *,
         sagas: Iterable[Saga] = (),
-        tools: Iterable[Callable[..., Any]] = (),
+        tools: Iterable[object] = (),
         provide: Mapping[str, Callable[[Any], Any]] | None = None,
         policy: Callable[[Proposal], Any] | None = None,
         approver: Callable[[Approval], Any] | None = None,
@@ -55,21 +54,13 @@ class Orchestrator:
         clock: Clock | None = None,
         tracer: Tracer | None = None,
     ) -> None:
-        given = {"policy": policy, "approver": approver, "on_event": on_event, "on_attention": on_attention}
-        observers: dict[str, Callable[[Any], Any]] = {name: fn for name, fn in given.items() if fn is not None}
-        for name, fn in (*observers.items(), *(provide or {}).items()):
-            if not callable(fn):
-                raise DefinitionError(f"Orchestrator: {name!r} must be given as a function, not a {type(fn).__name__}")
+        given: dict[str, Callable[[Any], Any] | None] = {
+            "policy": policy, "approver": approver, "on_event": on_event, "on_attention": on_attention
+        }  # fmt: skip
+        settings, observers = configure("Orchestrator", given, provide, approval_ttl, auto_approve_cost, lease)
         if audit_key is not None and not (audit_key and isinstance(audit_key, str | bytes)):
             raise DefinitionError("Orchestrator: audit_key must be text or bytes, and not empty")
-        settings = Settings(
-            approval_ttl=seconds("Orchestrator", "approval_ttl", approval_ttl),
-            auto_approve_cost=Decimal(amount("Orchestrator: auto_approve_cost", auto_approve_cost)),
-            lease=seconds("Orchestrator", "lease", lease),
-            has_policy=policy is not None,
-            has_approver=approver is not None,
-            has_on_attention=on_attention is not None,
-        )
+        tracer = None if tracer is None else GuardedTracer(tracer)
         registry = Registry(sagas, tools, dict(provide or {}))
         if isinstance(ledger, str | os.PathLike):
             store = open_ledger(ledger)
@@ -88,6 +79,10 @@ class Orchestrator:
     @property
     def sagas(self) -> list[Saga]:
         return list(self._host.registry.sagas.values())
+
+    @property
+    def has_policy(self) -> bool:
+        return self._host.settings.has_policy
 
     def close(self) -> None:
         """Lets go of every run, undoing nothing. A ledger that was passed in as an object stays open."""
@@ -139,7 +134,7 @@ class Orchestrator:
         deadline: Duration | None = None,
     ) -> Scope:
         """A run in which each call of a decorated tool is a step. Use it with `with` or `async with`."""
-        return Scope(self._host, run_id, atomic, replay, context, deadline)
+        return Scope(self, run_id, atomic, replay, context, deadline)
 
     ascope = scope
 
@@ -271,7 +266,7 @@ class Orchestrator:
 
     def prune(self, before: Moment, *, progress: Progress = None) -> int:
         """Drops the runs that finished before then, leaving their ids and custom keys taken. Returns how many."""
-        return audit.prune(self._host, desk.moment(self._host, "before", before), progress)
+        return audit.prune(self._host, desk.moment(self._host.clock.now(), "before", before), progress)
 
     async def aprune(self, before: Moment, *, progress: Progress = None) -> int:
         return await self._host.aio.blocking(partial(self.prune, before, progress=progress))

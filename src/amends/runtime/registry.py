@@ -1,13 +1,14 @@
 """The definitions that an orchestrator can move runs with. Nothing is ever imported by a name from the ledger."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from amends.core.rules import Rules
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.definition.bindings import Memory
+from amends.definition.frameworks import function_of
 from amends.definition.function import REQUIRED
 from amends.definition.saga import Saga
 from amends.definition.tool import SELF, Tool, misfit, tool_of
@@ -41,7 +42,7 @@ def saga_obstacle(state: RunState, saga: Saga | None, provided: Collection[str])
 
 
 class Registry:
-    def __init__(self, sagas: Iterable[Saga], tools: Iterable[Callable[..., Any]], provide: Mapping[str, Any]) -> None:
+    def __init__(self, sagas: Iterable[Saga], tools: Iterable[object], provide: Mapping[str, Any]) -> None:
         self.provide = provide
         self.sagas: dict[tuple[str, int], Saga] = {}
         self.tools: dict[str, Tool] = {}
@@ -52,7 +53,7 @@ class Registry:
             if self.sagas.setdefault((saga.name, saga.version), saga) is not saga:
                 raise DefinitionError(f"saga {saga.name!r} version {saga.version} is listed twice; raise one's version")
         for fn in tools:
-            if (tool := tool_of(fn)) is None:
+            if (tool := tool_of(function_of(fn))) is None:
                 raise DefinitionError(f"{fn!r} is not a tool; decorate it with @compensable(...)")
             known = self.tools.setdefault(tool.name, tool)
             if known.wrapper is not tool.wrapper or known.owner is not tool.owner:

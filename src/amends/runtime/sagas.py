@@ -14,6 +14,7 @@ from amends.definition.saga import Saga
 from amends.definition.values import Unstorable, untyped
 from amends.engine.drive import drive, take_over
 from amends.engine.requests import Procedure
+from amends.engine.run import Run
 from amends.errors import InvalidInput, Paused, RunMismatch, RunNotFound, SagaFailed
 from amends.ledger.protocol import PRUNED, Stored
 from amends.report.model import Report
@@ -47,21 +48,24 @@ def read_existing(host: Host, run_id: str, saga: Saga | None, context: Any) -> t
     if stored.summary.status == PRUNED:
         raise RunMismatch(f"run {run_id!r} finished and was pruned, and its id stays taken; use a new one")
     state = host.state_of(stored)
+    check_same_kind(state, saga, context)
+    return stored, state
+
+
+def check_same_kind(state: RunState, saga: Saga | None, context: Any) -> None:
+    run_id = state.id
     found, wanted = (f"saga {name!r}" if name else "a scope" for name in (state.start.saga, saga and saga.name))
     if found != wanted:
         raise RunMismatch(f"run {run_id!r} is a run of {found}, not {wanted}; use a new id")
     if context is not None and context != state.start.context:
         raise RunMismatch(f"run {run_id!r} began with another context; give the same one or none, or use a new id")
-    return stored, state
 
 
-class SagaCall:
-    """One call of `run` or `start`, checked before anything is written."""
+class Submission:
+    """The arguments of one call of `run` or `start`, checked before anything is written."""
 
-    def __init__(self, host: Host, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
-        host.registry.check_saga(saga)
-        self.host, self.saga, self.context = host, saga, store_context(context)
-        self.now = host.clock.now()
+    def __init__(self, saga: Saga, input: object, run_id: str | None, context: Any, now: float) -> None:
+        self.saga, self.context, self.now = saga, store_context(context), now
         self.run_id = run_id_or_new(run_id, self.now)
         self.may_exist = run_id is not None
         self.compares_input = input is not None
@@ -74,13 +78,41 @@ class SagaCall:
                 raise
             self.refusal = error  # no input is needed to continue a run
 
+    def start_fields(self) -> dict[str, Any]:
+        saga = self.saga
+        return {
+            "at": self.now,
+            "saga": saga.name,
+            "version": saga.version,
+            "steps": saga.rules,
+            "parallel": saga.parallel,
+            "input": self.input,
+            "context": self.context,
+            "deadline": None if saga.deadline is None else self.now + saga.deadline,
+        }
+
+    def check_same_input(self, state: RunState) -> None:
+        recorded = state.start.input or {}
+        if self.compares_input:
+            added = self.input.keys() - recorded.keys() if state.start.version != self.saga.version else ()
+            fields = {*recorded, *self.input} - {*self.generated, *added}
+            if other := sorted(name for name in fields if recorded.get(name) != self.input.get(name)):
+                raise RunMismatch(f"run {self.run_id!r} began with another input ({', '.join(other)}); use a new id")
+
+
+class SagaCall(Submission):
+    def __init__(self, host: Host, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
+        host.registry.check_saga(saga)
+        super().__init__(saga, input, run_id, context, host.clock.now())
+        self.host = host
+
     async def start(self, driver: Driver) -> str:
         while not self.may_exist or await driver.blocking(self._existing) is None:
             run = self._create(owned=False)
             try:
                 await driver.drive(run, run.commit())
             finally:
-                if run.span is not None:
+                if run.span is not None and run.stored_seq:
                     run.span.end("running")
             if run.halt is None:
                 self.host.wake_workers()
@@ -92,13 +124,13 @@ class SagaCall:
         host = self.host
         found = await driver.blocking(self._take, partial(abandon, host)) if self.may_exist else None
         if isinstance(found, Report):
-            return _checked(found, None) if check else found
+            return checked(found, None) if check else found
         if found is None:
             run = self._create(owned=True)
             procedure = drive(run)
         else:
             run, found.loop = found, running_loop()
-            procedure = _resume(run, host.dead_workers(run))
+            procedure = resume(run, host.dead_workers(run))
         try:
             report = await host.hold(driver, run, procedure, caller=True)
         except AlreadyStarted:  # another caller created it just now
@@ -107,27 +139,14 @@ class SagaCall:
         for name in run.agenda.paused:
             if (reply := run.replies.get(name)) and reply.exception and not isinstance(reply.exception, Paused):
                 raise reply.exception  # the framework that raised it is waiting to catch it
-        return _checked(report, run) if check else report
+        return checked(report, run) if check else report
 
     def _register(self) -> None:
         self.host.registry.sagas[self.saga.name, self.saga.version] = self.saga
 
     def _create(self, owned: bool) -> LiveRun:
-        saga = self.saga
         self._register()
-        return self.host.create(
-            self.run_id,
-            saga,
-            owned,
-            at=self.now,
-            saga=saga.name,
-            version=saga.version,
-            steps=saga.rules,
-            parallel=saga.parallel,
-            input=self.input,
-            context=self.context,
-            deadline=None if saga.deadline is None else self.now + saga.deadline,
-        )
+        return self.host.create(self.run_id, self.saga, owned, **self.start_fields())
 
     def _existing(self) -> tuple[Stored, RunState] | None:
         try:
@@ -136,12 +155,7 @@ class SagaCall:
             if self.refusal is not None:
                 raise self.refusal from None
             return None
-        recorded = state.start.input or {}
-        if self.compares_input:
-            added = self.input.keys() - recorded.keys() if state.start.version != self.saga.version else ()
-            fields = {*recorded, *self.input} - {*self.generated, *added}
-            if other := sorted(name for name in fields if recorded.get(name) != self.input.get(name)):
-                raise RunMismatch(f"run {self.run_id!r} began with another input ({', '.join(other)}); use a new id")
+        self.check_same_input(state)
         return stored, state
 
     def _take(self) -> LiveRun | Report | None:
@@ -167,14 +181,14 @@ def abandon(host: Host, taken: object) -> None:
         finish(host.let_go(host.sync, taken))
 
 
-def _resume(run: LiveRun, dead: set[str]) -> Procedure[None]:
+def resume(run: Run, dead: set[str]) -> Procedure[None]:
     if run.agenda.current().paused:
         run.emit(ev.Entered(at=run.now), fact=True)
     yield from take_over(run, dead)
     yield from drive(run, ask_again=True)
 
 
-def _checked(report: Report, run: LiveRun | None) -> Report:
+def checked(report: Report, run: LiveRun | None) -> Report:
     if report.status in ("completed", "waiting"):
         return report
     raise failure(report, run)

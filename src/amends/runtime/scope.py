@@ -3,12 +3,12 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import Token
 from functools import partial, wraps
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from amends.core import events as ev
 from amends.core.agenda import Agenda
@@ -28,10 +28,13 @@ from amends.report.model import Report
 from amends.runtime.answers import answer
 from amends.runtime.committer import Ticket
 from amends.runtime.driver import Driver
-from amends.runtime.host import INTERRUPTS, Host
+from amends.runtime.host import INTERRUPTS
 from amends.runtime.live import AlreadyStarted, LiveRun
 from amends.runtime.sagas import abandon, failure, read_existing, run_id_or_new, store_context
 from amends.runtime.threads import finish, running_loop
+
+if TYPE_CHECKING:
+    from amends.runtime.orchestrator import Orchestrator
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NO_SITE = CallSite()
@@ -41,9 +44,16 @@ class Scope:
     """Made by `Orchestrator.scope`, and entered once, with `with` or `async with`."""
 
     def __init__(
-        self, host: Host, run_id: str | None, atomic: bool, replay: bool | None, context: Any, deadline: Duration | None
+        self,
+        orchestrator: "Orchestrator",
+        run_id: str | None,
+        atomic: bool,
+        replay: bool | None,
+        context: Any,
+        deadline: Duration | None,
     ) -> None:
-        self._host = host
+        self.orchestrator = orchestrator
+        self._host = host = orchestrator._host
         self.run_id = run_id_or_new(run_id, host.clock.now())
         self._atomic = of_type("scope", "atomic", atomic, bool)
         self._replay = None if replay is None else of_type("scope", "replay", replay, bool)
@@ -54,6 +64,7 @@ class Scope:
         self._tools: dict[str, Tool] = {}
         self._selves_seen: set[str] = set()
         self._aborted = False
+        self._suspensions: set[Hashable] = set()
         self._token: Token[Place | None] | None = None
 
     @property
@@ -70,10 +81,14 @@ class Scope:
         """Accepts the failures so far, so that they no longer turn the run back."""
         self._declare(lambda now: ev.FailuresAccepted(at=now))
 
-    def suspend(self) -> None:
+    def suspend(self, cause: Hashable = None) -> None:
         """Makes the run wait, on the way out, to be entered again under the same id."""
         self._check_inside()
-        self._visit.suspended = True
+        self._suspensions.add(cause)
+
+    def resume(self, cause: Hashable = None) -> None:
+        """Takes back the `suspend` that gave this cause, if there was one."""
+        self._suspensions.discard(cause)
 
     def bind(self, fn: F) -> F:
         """`fn`, made to run in this scope on whichever thread or task calls it."""
@@ -199,7 +214,7 @@ class Scope:
         if error is not None and not isinstance(error, Exception):
             await host.let_go(driver, run)
             return None
-        self._visit.suspended |= error is not None and is_pause(error)
+        self._visit.suspended = bool(self._suspensions) or (error is not None and is_pause(error))
         reason = None if error is None else storable(f"{type(error).__name__} was raised: {error}", 300)
         report = await host.hold(driver, run, leave(run, self._visit, reason), caller=True)
         if error is not None:

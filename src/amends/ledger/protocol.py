@@ -77,7 +77,7 @@ class Ledger(Protocol):
         """What `amends --ledger` takes to open this ledger, without any password; None if there is no such thing."""
 
     def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
-        """Stores or rejects each write, at most one for each run. Those stored are durable on return."""
+        """Stores or rejects each write, judging those for one run in order. Those stored are durable on return."""
 
     def read(self, run_id: str) -> Stored | None:
         """One run, from one moment. A pruned run has the status `pruned`, its last head, and no records."""

@@ -2,23 +2,25 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from amends.errors import LedgerError
 from amends.ledger.chain import Chain
 from amends.ledger.protocol import Ledger, Write
 from amends.runtime.live import LiveRun
-from amends.runtime.threads import Pool
+from amends.runtime.threads import Bell, Pool, ring_all
 
 
+@dataclass(slots=True, eq=False)
 class Ticket:
     """One request to commit."""
 
-    done = False
+    run: LiveRun
+    verify: bool = False
+    release: bool = False
+    done: bool = False
     error: LedgerError | None = None
-
-    def __init__(self, run: LiveRun, verify: bool = False, release: bool = False) -> None:
-        self.run, self.verify, self.release = run, verify, release
-        self.wake: Callable[[], None] | None = None
+    bell: Bell | None = None
 
 
 class Committer:
@@ -69,7 +71,13 @@ class Committer:
             while waiting:
                 self._write(waiting)
         except BaseException as error:
-            for run in {ticket.run for ticket in tickets if not ticket.done}:
+            waiting = {}
+            for ticket in tickets:
+                if not ticket.done:
+                    waiting.setdefault(ticket.run, []).append(ticket)
+                elif ticket.bell is not None:  # an interrupt may have come before its ring
+                    ticket.bell.ring()
+            for run in list(waiting):
                 if isinstance(error, Exception) or threading.current_thread().name == "amends":
                     self._fail(run, waiting, error)
                 else:  # an interrupt is for this thread's own run; the others' writes are read back and made again
@@ -98,11 +106,13 @@ class Committer:
             else:
                 writes[run] = write
         answers = self._ledger.write(list(writes.values()), self._now()) if writes else []
+        served: list[Ticket] = []
         for run, rejected in zip(writes, answers, strict=True):
             with run.lock:
                 run.reject(rejected) if rejected is not None else run.confirm()
             if rejected is None:
-                _answer(waiting.pop(run))
+                served += waiting.pop(run)
+        _answer(served)
 
     def _read_back(self, run: LiveRun, tickets: list[Ticket]) -> None:
         stored = self._ledger.read(run.id)
@@ -124,7 +134,10 @@ class Committer:
 
 
 def _answer(tickets: list[Ticket], error: LedgerError | None = None) -> None:
+    bells = []
     for ticket in tickets:
         ticket.error, ticket.done = error, True
-        if ticket.wake is not None:
-            ticket.wake()
+        if ticket.bell is not None:
+            bells.append(ticket.bell)
+    if bells:
+        ring_all(bells)

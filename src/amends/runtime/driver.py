@@ -79,8 +79,7 @@ class Driver:
         ticket = Ticket(run, request.verify, request.release)
         self.committer.submit(ticket, here=self.writes_here)
         if not ticket.done:
-            bell = self.bell()
-            ticket.wake = bell.ring
+            bell = ticket.bell = self.bell()
             if not ticket.done:  # it may have been answered before it had a bell
                 await bell.wait()
         if ticket.error is not None:
@@ -134,16 +133,18 @@ class Driver:
     async def _fly(self, run: LiveRun, job: Job) -> Reply:
         """Runs a job elsewhere, and waits for it no longer than its timeout."""
         flight = Flight(run, job, self.bell(), self.committer)
-        timeout = job.timeout
         if job.is_async:
-            loop = self.loop_for(run)
-            flight.start_on(loop, self.perform(run, job, self._call_awaiting))
-            timeout = timeout and timeout + _GRACE
+            flight.start_on(self.loop_for(run), partial(self.perform, run, job, self._call_awaiting))
         else:
             work = self.perform(run, job, partial(self._call_blocking, run, job))
             self.pool.submit(partial(copy_context().run, lambda: flight.land(finish(work))))
         try:
-            await flight.bell.wait(timeout)
+            await flight.bell.wait(job.timeout)
+            if flight.reply is None and job.is_async:
+                flight.bell = self.bell()
+                flight.expire()
+                if flight.reply is None:
+                    await flight.bell.wait(_GRACE)
         except BaseException:
             flight.detach(interrupted=True)
             raise
@@ -161,7 +162,7 @@ class Driver:
 
     async def _call_awaiting(self, function: Callable[[], Any], is_async: bool) -> Any:
         value = function() if is_async else await on_thread(self.pool, function)
-        return await value if inspect.isawaitable(value) else value
+        return await value if is_async or inspect.isawaitable(value) else value
 
 
 class SyncDriver(Driver):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
@@ -56,22 +56,18 @@ class ThreadBell:
 
 class LoopBell:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+        self.loop = loop
         self._rung: asyncio.Future[None] = loop.create_future()
 
     def ring(self) -> None:
-        if running_loop() is self._loop:
-            self._set()
-        else:
-            with suppress(RuntimeError):  # the loop has closed, so nobody waits
-                self._loop.call_soon_threadsafe(self._set)
+        call_on(self.loop, self.set)
 
-    def _set(self) -> None:
+    def set(self) -> None:
         if not self._rung.done():
             self._rung.set_result(None)
 
     async def wait(self, timeout: float | None = None) -> None:
-        timer = None if timeout is None else self._loop.call_later(timeout, self._set)
+        timer = None if timeout is None else self.loop.call_later(timeout, self.set)
         try:
             await self._rung
         finally:
@@ -80,6 +76,31 @@ class LoopBell:
 
 
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    if running_loop() is loop:
+        callback()
+    else:
+        with suppress(RuntimeError):  # the loop has closed, so nobody waits
+            loop.call_soon_threadsafe(callback)
+
+
+def ring_all(bells: Iterable[Bell]) -> None:
+    """Wakes each loop once, however many of its tasks wait."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[LoopBell]] = {}
+    for bell in bells:
+        if isinstance(bell, LoopBell):
+            by_loop.setdefault(bell.loop, []).append(bell)
+        else:
+            bell.ring()
+    for loop, waiting in by_loop.items():
+        call_on(loop, partial(_set_all, waiting))
+
+
+def _set_all(bells: list[LoopBell]) -> None:
+    for bell in bells:
+        bell.set()
 
 
 class _Hand:

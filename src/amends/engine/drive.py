@@ -128,8 +128,8 @@ def ask_approver(run: Run, request: ev.ApprovalRequested) -> Procedure[None]:
     if not run.settings.has_approver or request.id in run.asked:
         return
     yield from run.commit()
+    run.check()
     if pending() and run.state.steps[request.step].call(request.kind).approvals <= _MOST_INLINE_APPROVALS:
-        run.check()
         run.asked.add(request.id)
         reply: Reply = yield Invoke("approver", request.step, kind=request.kind, subject=request)
         if reply.value is not None and pending():

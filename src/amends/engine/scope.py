@@ -43,10 +43,16 @@ def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], 
         found = yield from _find_or_add(run, visit, call)
         if not found.ambiguous:
             matched(found.step)
-        if not (found.ambiguous or found.step.deferred or run.released):
-            yield from _work_on(run, visit, call, found.step.name)
-        yield from run.commit()
-        step = run.state.steps[found.step.name]
+        name, works = found.step.name, not (found.ambiguous or found.step.deferred or run.released)
+        while True:  # a decision or a late outcome can arrive during any commit, and leave more to do or to store
+            if works:
+                yield from _work_on(run, visit, call, name)
+            seen = run.state.steps[name].revision
+            yield from run.commit()
+            run.check()
+            step = run.state.steps[name]
+            if step.revision == seen and (call.proposal or not works or name in run.busy or not _has_move(run, name)):
+                break
         if not (found.ambiguous or call.proposal):
             visit.counted[call.fingerprint] += 1
             if step.action.verdict is not None:
@@ -110,7 +116,7 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
 
 def _work_on(run: Run, visit: Visit, call: ToolCall, name: str) -> Procedure[None]:
     action = run.state.steps[name].action
-    if action.verdict is not None:
+    if action.verdict is not None and not _has_move(run, name):
         return
     visit.owed.setdefault(call.fingerprint, {})[name] = None
     run.busy[name] = (0, 0)
@@ -145,6 +151,11 @@ def _move_of(run: Run, name: str) -> Move:
     return next_move(run.state, run.state.steps[name])
 
 
+def _has_move(run: Run, name: str) -> bool:
+    move = _move_of(run, name)
+    return move.kind == "action" and can_move_soon(move, run.now)
+
+
 def _propose(run: Run, step: Step) -> Procedure[bool]:
     """True if the call could be made now, with no approval or with the one that it has."""
     with suppress(Shut, Stale):
@@ -174,6 +185,7 @@ def leave(run: Run, visit: Visit, error: str | None) -> Procedure[None]:
         ttl = run.settings.approval_ttl
         if run.state.unfinished:
             yield from run.commit(Commit(verify=True))  # an approval may have been refused from elsewhere
+            run.check()
         for event in exit_events(run.state, run.now, ttl, suspended=visit.suspended, error=error):
             run.emit(event, fact=True)
     if not run.released:

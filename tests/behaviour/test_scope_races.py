@@ -1,0 +1,99 @@
+"""Decisions, takeovers and late results that arrive in the middle of a tool call."""
+
+import threading
+
+import pytest
+
+from amends import ApprovalRequired, MemoryLedger, Orchestrator, OutcomeUnknown, RunBusy, compensable
+from amends.testing import FakeClock
+
+
+@pytest.mark.parametrize("options", [{"defer": True}, {"approval": True}])
+def test_a_former_owners_new_call_is_refused(options):
+    @compensable(compensate=lambda: None, **options)
+    def mail(): ...
+
+    ledger, clock = MemoryLedger(), FakeClock()
+    with pytest.raises(RunBusy), Orchestrator(ledger, clock=clock, approver=lambda approval: True).scope("r"):
+        clock.advance(31)
+        Orchestrator(ledger, clock=clock).recover()
+        with pytest.raises(Exception) as raised:
+            mail()
+    assert raised.type is RunBusy
+
+
+def test_a_former_owner_is_told_so_on_its_way_out():
+    @compensable(compensate=lambda: None, approval=True)
+    def pay(): ...
+
+    ledger, clock = MemoryLedger(), FakeClock()
+    with pytest.raises(RunBusy), Orchestrator(ledger, clock=clock).scope("r"):
+        with pytest.raises(ApprovalRequired):
+            pay()
+        clock.advance(31)
+        Orchestrator(ledger, clock=clock, tools=[pay]).recover()
+
+
+def test_a_call_approved_while_on_attention_runs_is_made():
+    @compensable(compensate=lambda: None, approval=True)
+    def pay():
+        return "paid"
+
+    def on_attention(report):
+        orchestrator.approve(report.todo[0].approval.id, by="support")
+
+    orchestrator = Orchestrator(MemoryLedger(), on_attention=on_attention)
+    with orchestrator.scope("r"):
+        assert pay() == "paid"
+
+
+def test_an_alternative_is_not_made_after_its_caller_was_told_of_failure():
+    booked, replies = [], [ConnectionResetError()]
+
+    @compensable(compensate=lambda: None)
+    def train():
+        booked.append("train")
+
+    @compensable(compensate=lambda: None, alternatives=[train], on_failure="skip")
+    def flight():
+        if replies:
+            raise replies.pop()
+        booked.append("flight")
+
+    orchestrator = Orchestrator(MemoryLedger(), clock=FakeClock())
+    with orchestrator.scope("r"):
+        with pytest.raises(OutcomeUnknown):
+            flight()
+        orchestrator.resolve("r", "flight", "did_not_happen", by="support")
+        compensable(compensability="read_only", name="look")(lambda: None)()  # any commit reads the decision in
+        try:
+            flight()
+        except ConnectionResetError:
+            flight()
+    assert len(booked) == 1
+
+
+def test_a_late_result_is_durable_before_its_tool_returns():
+    go, landed = threading.Event(), threading.Event()
+
+    class Slow(MemoryLedger):
+        def write(self, writes, now):
+            bodies = "".join(record.body for write in writes for record in write.records)
+            if '"noticed"' in bodies:  # the call ends during the tool's last commit
+                go.set()
+                threading.Event().wait(0.2)  # for its thread to record that
+            elif '"succeeded"' in bodies:
+                landed.wait(0.5)
+            return super().write(writes, now)
+
+    @compensable(compensate=lambda: None, timeout=0.01, settle=0)
+    def book():
+        go.wait(5)
+        return "booked"
+
+    orchestrator = Orchestrator(Slow(), on_attention=lambda report: None)
+    with orchestrator.scope("r"):
+        assert book() == "booked"
+        stored = orchestrator.report("r").steps["book"].status
+        landed.set()
+    assert stored == "succeeded"

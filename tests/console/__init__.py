@@ -1,0 +1,1 @@
+"""The console: over HTTP, as a command, and in a browser."""

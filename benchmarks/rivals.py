@@ -77,13 +77,13 @@ def agent_saga_on(path: Path, world: World) -> Iterator[Contender]:
 
 
 @contextmanager
-def dbos_on(path: Path, world: World) -> Iterator[Contender]:
+def dbos_at(url: str, world: World) -> Iterator[Contender]:
     """Sync workflows, because its async ones do the same database work after a hand-off to a thread."""
     for name in [name for name in os.environ if name.startswith("DBOS")]:
         del os.environ[name]  # these could point it at a cloud service or a collector
     from dbos import DBOS
 
-    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "CRITICAL"})
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "CRITICAL"})
 
     @DBOS.step()
     def act() -> str:
@@ -107,12 +107,17 @@ def dbos_on(path: Path, world: World) -> Iterator[Contender]:
             for result in reversed(results):
                 undo(result)
 
-    with _kept_in_wal(path):
-        try:
-            DBOS.launch()
-            yield on_threads(run, world.work.at_once)
-        finally:
-            DBOS.destroy(destroy_registry=True)
+    try:
+        DBOS.launch()
+        yield on_threads(run, world.work.at_once)
+    finally:
+        DBOS.destroy(destroy_registry=True)
+
+
+@contextmanager
+def dbos_on(path: Path, world: World) -> Iterator[Contender]:
+    with _kept_in_wal(path), dbos_at(f"sqlite:///{path}", world) as contender:
+        yield contender
 
 
 PEERS = {"safeact": safeact_on, "agent-saga": agent_saga_on, "DBOS": dbos_on}

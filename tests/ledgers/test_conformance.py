@@ -29,6 +29,11 @@ def odd_databases(server):
     server.execute("CREATE DATABASE english TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'")
 
 
+@pytest.mark.skipif(not WITH_SERVERS, reason="needs PostgreSQL and PgBouncer: install them, then run `make test-all`")
+def test_the_postgres_tests_have_their_servers(bouncer):
+    assert bouncer.execute("SELECT 1") == [(1,)]
+
+
 class TestPostgres(LedgerConformance):
     __test__ = WITH_SERVERS
 

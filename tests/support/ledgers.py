@@ -21,12 +21,6 @@ if WITH_SERVERS:
     LEDGERS["postgres"] = lambda request: request.getfixturevalue("postgres_on_the_fake_clock")
 
 
-def require_servers() -> None:
-    """Skips the calling module as a whole."""
-    if not WITH_SERVERS:
-        pytest.skip("needs PostgreSQL and PgBouncer: install them, then run `make test-all`", allow_module_level=True)
-
-
 def on_ledgers(*names: str) -> pytest.MarkDecorator:
     return pytest.mark.parametrize("ledger", names, indirect=True)
 

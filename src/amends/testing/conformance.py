@@ -210,6 +210,13 @@ class LedgerConformance:
         _expect(_ids(ledger.runs(statuses=["completed", "waiting", "waiting"])), ["new", "old"])
         _expect((ledger.runs(statuses=[]), ledger.runs(limit=0), ledger.runs(saga="other")), ([], [], []))
 
+    def test_runs_that_ask_are_listed_until_they_no_longer_do(self, ledger: Ledger) -> None:
+        _stores(ledger, _write("a", 1, 1, asks=True), _write("b", 1, 1), _write("c", 1, 1, asks=True, status="waiting"))
+        _expect(_ids(ledger.runs(asking=True)), ["c", "a"])
+        _expect(_ids(ledger.runs(asking=True, statuses=["running"], saga="trip")), ["a"])
+        _stores(ledger, _write("a", 2, 2), _write("b", 2, 2, asks=True))
+        _expect([(run.run_id, run.asks) for run in ledger.runs(asking=True)], [("c", True), ("b", True)])
+
     def test_due_lists_what_a_worker_can_move_earliest_first(self, ledger: Ledger) -> None:
         _stores(ledger, _write("a", 1, 1, due=5.0), _write("b", 1, 1, due=0.0, notice=True), _write("c", 1, 1))
         _stores(ledger, _write("d", 1, 1, due=6.0, notice=True), _write("e", 1, 1, notice=True))

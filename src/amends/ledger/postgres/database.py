@@ -27,7 +27,16 @@ class Connection(psycopg.Connection[TupleRow]):
     patience: float | None = None
 
     def wait(self, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
-        return super().wait(*args, timeout=self.patience if timeout is None else timeout, **kwargs)  # type: ignore[misc]
+        if timeout is not None or self.patience is None:
+            return super().wait(*args, timeout=timeout, **kwargs)  # type: ignore[misc]
+        give_up_at = time.monotonic() + self.patience
+        try:
+            return super().wait(*args, timeout=self.patience, **kwargs)  # type: ignore[misc]
+        except psycopg.OperationalError as error:
+            if time.monotonic() < give_up_at:
+                raise
+            self.close()
+            raise psycopg.OperationalError(f"no reply in {self.patience:g} s") from error
 
 
 class _Pool(ConnectionPool[Connection]):

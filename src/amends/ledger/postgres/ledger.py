@@ -68,6 +68,7 @@ class PostgresLedger:
         *,
         statuses: Collection[str] | None = None,
         saga: str | None = None,
+        asking: bool = False,
         since: float | None = None,
         before: tuple[float, str] | None = None,
         limit: int | None = None,
@@ -78,7 +79,7 @@ class PostgresLedger:
         order = "ORDER BY started_at DESC, run_id DESC LIMIT $6"
         query = f"""
             SELECT {self._summary} FROM unnest($1::text[]) AS wanted, LATERAL (
-                SELECT * FROM {self._schema}.runs WHERE status = wanted
+                SELECT * FROM {self._schema}.runs WHERE status = wanted {"AND asks" if asking else ""}
                 AND ($2::text IS NULL OR saga = $2)
                 AND ($3::float8 IS NULL OR started_at >= $3)
                 AND ($4::float8 IS NULL OR (started_at, run_id) < ($4, $5::text))

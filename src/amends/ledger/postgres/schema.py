@@ -21,6 +21,7 @@ DO $create$ BEGIN
     END IF;
     IF NOT EXISTS ({tables}) THEN
         {definitions}
+        PERFORM "{name}".make_durable();
     END IF;
 END $create$;
 COMMIT;

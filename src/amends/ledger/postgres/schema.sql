@@ -15,6 +15,7 @@ CREATE TABLE {schema}.runs (
     updated_at float8 NOT NULL,
     due float8,
     notice boolean NOT NULL,
+    asks boolean NOT NULL,
     owner text,
     lease_until float8
 ) WITH (fillfactor = 80);
@@ -22,6 +23,7 @@ CREATE INDEX runs_by_status ON {schema}.runs (status, started_at, run_id);
 CREATE INDEX runs_by_saga ON {schema}.runs (saga, status, started_at, run_id);
 CREATE INDEX runs_due ON {schema}.runs (due) WHERE due IS NOT NULL;
 CREATE INDEX runs_to_notice ON {schema}.runs (notice) WHERE notice;
+CREATE INDEX runs_asking ON {schema}.runs (status, started_at, run_id) WHERE asks;
 
 -- A body is text, not jsonb, because its hash covers its exact bytes.
 CREATE TABLE {schema}.events (
@@ -92,7 +94,7 @@ BEGIN
         ELSIF taken IS NULL THEN
             UPDATE {schema}.runs SET
                 status = new.status, seq = new.seq, head = new.head, updated_at = new.updated_at,
-                due = new.due, notice = new.notice,
+                due = new.due, notice = new.notice, asks = new.asks,
                 owner = CASE WHEN writer IS NULL THEN owner ELSE new.owner END,
                 lease_until = CASE WHEN writer IS NULL THEN lease_until ELSE new.lease_until END
             WHERE run_id = new.run_id AND seq = base AND status <> 'pruned' AND (writer IS NULL OR owner = writer);
@@ -164,9 +166,11 @@ CREATE FUNCTION {schema}.prune(chosen jsonb, again boolean) RETURNS integer LANG
 DECLARE
     item jsonb;
     pruned integer := 0;
+    ignored text := {schema}.make_durable();
 BEGIN
     FOR item IN SELECT jsonb_array_elements(chosen) LOOP
-        UPDATE {schema}.runs SET status = 'pruned', saga = NULL, started_at = 0, updated_at = 0, due = NULL, notice = false
+        UPDATE {schema}.runs SET
+            status = 'pruned', saga = NULL, started_at = 0, updated_at = 0, due = NULL, notice = false, asks = false
         WHERE run_id = item ->> 0 AND seq = (item ->> 1)::integer AND owner IS NULL AND (status <> 'pruned' OR again);
         IF FOUND THEN
             DELETE FROM {schema}.events WHERE run_id = item ->> 0;

@@ -1,0 +1,64 @@
+"""What a model gets from us: tools to see, commit and undo its run, though none to approve, and the truth in words."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from mcp.server.extension import ToolBinding
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+
+from amends import AmendsError, ApprovalRequired, Failed, LedgerError, Transient
+from amends.integrations.mcp.session import Session
+from amends.report.todo import command
+
+T = TypeVar("T")
+NAMES = ("amends_report", "amends_commit", "amends_undo")
+
+
+def control_tools(session: Callable[[], Session]) -> list[ToolBinding]:
+    async def amends_report(run_id: str | None = None) -> str:
+        """Says what the calls of the open run really did: what stands, failed, is unknown or waits for a person.
+
+        Give run_id only to see an earlier run."""
+        return await _answer(session().report(run_id or None))
+
+    async def amends_commit() -> str:
+        """Keeps what the open run did, and ends it. Call it when a task is done, so that a later undo spares it."""
+        return await _answer(session().commit())
+
+    async def amends_undo(reason: str = "", run_id: str | None = None) -> str:
+        """Undoes every call of the open run, latest first, and ends it. amends_report lists those calls.
+
+        Call it when a task cannot be finished, or the user takes it back. Give run_id only to undo an earlier run."""
+        complete, report = await _answer(session().undo(run_id or None, reason))
+        if not complete:
+            raise ToolError(report)
+        return report
+
+    hints = (
+        (amends_report, ToolAnnotations(read_only_hint=True)),
+        (amends_commit, ToolAnnotations(destructive_hint=False)),
+        (amends_undo, ToolAnnotations(destructive_hint=True)),
+    )
+    return [ToolBinding(fn, kwargs={"annotations": hint, "structured_output": False}) for fn, hint in hints]
+
+
+async def _answer(work: Awaitable[T]) -> T:
+    try:
+        return await work
+    except AmendsError as error:
+        raise ToolError(str(error)) from error
+
+
+def explain(tool: str, error: Exception, ledger: str | None) -> str:
+    """For whatever a call in a scope raises. A tool's own exception gets this far only if it had no effect."""
+    if isinstance(error, ApprovalRequired):
+        approve = command(ledger, "approve", error.approval.id)
+        return f"{error} The user approves it with: {approve}\nOnce they have, make the same call again."
+    if isinstance(error, LedgerError):
+        return f"{tool} may or may not have happened, because its ledger failed ({error}). Do not retry; tell the user."
+    if isinstance(error, AmendsError) and not isinstance(error, Failed | Transient):
+        return str(error)
+    if " did not happen: " in str(error) or " has not happened yet " in str(error):
+        return str(error)
+    return f"{tool} failed, with no effect: {str(error) or type(error).__name__}"

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 from amends.cli import audit, console, copy, deciding, mcp, reading, working
 from amends.cli.parser import Parser
-from amends.cli.terminal import aside
+from amends.cli.terminal import aside, complain
 from amends.errors import AmendsError
-from amends.report.text import printable
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
@@ -48,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (AmendsError, OSError) as error:
-        aside(f"amends: {printable(str(error))}")
+        complain(error)
         return 1
     except KeyboardInterrupt:
         aside("amends: interrupted")

@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from functools import partial
 
 from amends import InvalidInput, Orchestrator
-from amends.cli.options import WHEN, Commands, add_command, moment
+from amends.cli.options import WHEN, Commands, add_command, matching_runs, moment
 from amends.cli.terminal import counted, progress, say
+from amends.core.verdicts import FINAL
 from amends.report.text import printable, when
 
 
@@ -75,4 +76,6 @@ def _export_to_file(orchestrator: Orchestrator, args: Namespace) -> int:
 def prune(orchestrator: Orchestrator, args: Namespace) -> None:
     with progress("Pruning") as done:
         count = orchestrator.prune(args.before, progress=done)
+    if not count:  # a wrong audit key spares every run, and must not pass for having nothing to do
+        next(matching_runs(orchestrator, FINAL, page=1), None)
     say(f"Pruned {counted(count)} that finished before {when(args.before)}.")

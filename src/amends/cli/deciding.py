@@ -11,7 +11,7 @@ from typing import Any, get_args
 from amends import DecisionError, InvalidInput, Orchestrator, Report
 from amends.cli.options import Commands, add_command, add_filters, keyword, matching_runs
 from amends.cli.reading import approval_details
-from amends.cli.terminal import aside, counted, progress, say, table
+from amends.cli.terminal import complain, counted, progress, say, table
 from amends.cli.working import is_due, recover_command
 from amends.core.decisions import run_of_approval
 from amends.core.events import Decision
@@ -36,6 +36,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("decision", metavar="DECISION", type=_decision, help=f"one of: {_DECISIONS}")
     parser.add_argument("--result", metavar="JSON", type=_json, help="what the call returned, with `happened`")
     parser.add_argument("--all", action="store_true", help="instead of RUN: every run in which the decision fits")
+    parser.set_defaults(literals=3)
     add_filters(parser)
     parser.add_argument("--dry-run", action="store_true", help="list the runs, and change nothing")
     _add_signature(parser)
@@ -63,7 +64,7 @@ def login_name() -> str:
 
 def _decision(text: str) -> str:
     if keyword(text) not in get_args(Decision):
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {_DECISIONS}; any options go before a lone --")
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {_DECISIONS}")
     return keyword(text)
 
 
@@ -101,8 +102,11 @@ def resolve(orchestrator: Orchestrator, args: Namespace) -> int:
     if args.result is not None and (len(args.runs) != 1 or args.dry_run):
         raise InvalidInput("--result is for one run, and without --dry-run")
     signature = _signature(args)
-    decide = partial(orchestrator.resolve, step=args.step, decision=args.decision, result=args.result, **signature)
     what = f"{args.decision} for {args.step}"
+
+    def decide(run_id: str) -> Report:
+        return orchestrator.resolve(run_id, args.step, args.decision, result=args.result, **signature)
+
     if len(args.runs) == 1 and not args.dry_run:
         _follow(orchestrator, args, f"{signature['by']} chose {what}.", [decide(args.runs[0])])
         return 0
@@ -118,7 +122,7 @@ def resolve(orchestrator: Orchestrator, args: Namespace) -> int:
             try:
                 decided.append(decide(run_id))
             except DecisionError as error:  # someone else has just decided
-                aside(f"amends: {printable(str(error))}")
+                complain(error)
             done(count)
     _follow(orchestrator, args, f"{signature['by']} chose {what} in {counted(len(decided))}.", decided)
     return int(len(decided) < len(questions))
@@ -127,7 +131,8 @@ def resolve(orchestrator: Orchestrator, args: Namespace) -> int:
 def _questions(orchestrator: Orchestrator, args: Namespace) -> dict[str, str]:
     """What each run asks. Every named run is checked before any is changed."""
     questions = {}
-    reports = matching_runs(orchestrator, args, UNFINISHED) if args.all else map(orchestrator.report, args.runs)
+    named = map(orchestrator.report, args.runs)
+    reports = matching_runs(orchestrator, UNFINISHED, args.saga, args.since) if args.all else named
     with progress("Reading") as done:
         for count, report in enumerate(reports, 1):
             offered = {choice: todo for todo in report.todo if todo.step == args.step for choice in todo.commands}
@@ -158,7 +163,7 @@ def _follow(orchestrator: Orchestrator, args: Namespace, decision: str, reports:
         if stored and stored.summary.owner:
             why = f"The decision is waiting for {describe_worker(stored.summary.owner)}. If that has stopped, run:"
         else:
-            why = "The decision is waiting for a worker, and none is running that has taken it up. To carry it out:"
+            why = "The decision is waiting for a worker, and none seems to be running. To carry it out:"
         say(f"{printable(why)}\n  {recover_command(args)}")
 
 

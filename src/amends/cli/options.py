@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import inspect
 import os
 import re
 import sys
@@ -9,9 +10,11 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, redirect_stdout
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from amends import InvalidInput, Orchestrator, Report
+from amends import InvalidInput, LedgerError, Orchestrator, Report
+from amends.cli.terminal import complain
+from amends.definition.options import is_plain_text
 from amends.ledger.location import open_ledger
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -36,13 +39,19 @@ def add_command(
     )
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.set_defaults(handler=partial(_handle, handler))
+    parser.set_defaults(handler=partial(_handle, handler), literals=1)
     return parser
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--saga", metavar="NAME", help="only runs of this saga")
+    parser.add_argument("--saga", metavar="NAME", type=_name, help="only runs of this saga")
     parser.add_argument("--since", metavar="WHEN", type=moment, help=f"only runs begun since then: {WHEN}")
+
+
+def _name(text: str) -> str:
+    if not is_plain_text(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid text")
+    return text
 
 
 def moment(text: str) -> datetime:
@@ -67,17 +76,29 @@ def keyword(text: str) -> str:
     return re.sub(r"[- ]", "_", text.strip().lower())
 
 
+def is_unreadable(report: Report) -> bool:
+    return any(todo.reason in ("corrupt", "unreadable") for todo in report.todo)
+
+
 def matching_runs(
     orchestrator: Orchestrator,
-    args: argparse.Namespace,
     status: Collection[str] | None,
+    saga: str | None = None,
+    since: datetime | None = None,
     before: str | None = None,
     page: int = _PAGE,
 ) -> Iterator[Report]:
-    """Those that `add_filters` lets through, read a page at a time."""
-    limit = min(page, _PAGE)
-    while reports := orchestrator.runs(status=status, saga=args.saga, since=args.since, limit=limit, before=before):
-        yield from reports
+    """Reads a page at a time, and says why the first run that cannot be read is so."""
+    warned = False
+    while reports := orchestrator.runs(status=status, saga=saga, since=since, limit=min(page, _PAGE), before=before):
+        for report in reports:
+            if not warned and is_unreadable(report):
+                warned = True
+                try:
+                    orchestrator.verify(report.run_id)
+                except LedgerError as error:
+                    complain(error)
+            yield report
         before = reports[-1].run_id
 
 
@@ -110,13 +131,23 @@ def _load_app(name: str) -> Orchestrator:
             if not f"{module_name}.".startswith(f"{error.name}."):
                 raise
             raise InvalidInput(f"--app: there is no module {module_name!r} here; run this from its folder") from None
-        found = getattr(module, attribute, None)
-        found = found() if callable(found) else found
+        found: Any = getattr(module, attribute, None)
+        found = found() if _takes_nothing(found) else found
     if not isinstance(found, Orchestrator):
         names = ", ".join(each for each, value in vars(module).items() if isinstance(value, Orchestrator))
         hint = f"; {module_name} has: {names}" if names else ""
-        raise InvalidInput(f"--app: {name} is neither an Orchestrator nor a function that returns one{hint}")
+        raise InvalidInput(
+            f"--app: {name} is neither an Orchestrator nor a function, with no arguments, that returns one{hint}"
+        )
     return found
+
+
+def _takes_nothing(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _check_same_ledger(orchestrator: Orchestrator, args: argparse.Namespace) -> None:

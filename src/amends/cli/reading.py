@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from amends import Approval, Entry, InvalidInput, Orchestrator, Report, Saga
-from amends.cli.options import APP, Commands, add_command, add_filters, keyword, matching_runs, positive
+from amends.cli.options import APP, Commands, add_command, add_filters, is_unreadable, keyword, matching_runs, positive
 from amends.cli.terminal import as_json, aside, print_json_array, progress, say, table
 from amends.cli.working import is_due, recover_command
 from amends.core.verdicts import FINAL, UNFINISHED
@@ -45,7 +45,7 @@ def register(commands: Commands) -> None:
 
 def runs(orchestrator: Orchestrator, args: Namespace) -> None:
     limit = None if args.all else args.limit
-    found = matching_runs(orchestrator, args, args.status, args.before, limit or sys.maxsize)
+    found = matching_runs(orchestrator, args.status, args.saga, args.since, args.before, limit or sys.maxsize)
     last = None
 
     def listed(done: Callable[[int], None]) -> Iterator[Report]:
@@ -102,17 +102,28 @@ def _event_text(entry: Entry) -> str:
     return f"{entry.text} [{', '.join(notes)}]" if notes else entry.text
 
 
-def approvals(orchestrator: Orchestrator, args: Namespace) -> None:
-    pending = orchestrator.approvals(args.run)
+def approvals(orchestrator: Orchestrator, args: Namespace) -> int:
+    """Read from reports, so that a run which cannot be read does not pass for one with nothing waiting."""
+    pending: list[Approval] = []
+    incomplete = False
+    with progress("Reading", wanted=args.run is None) as done:
+        reports = matching_runs(orchestrator, UNFINISHED) if args.run is None else [orchestrator.report(args.run)]
+        for count, report in enumerate(reports, 1):
+            pending += (todo.approval for todo in report.todo if todo.approval)
+            incomplete |= is_unreadable(report)
+            done(count)
+    pending.sort(key=lambda approval: approval.expires_at)
     if args.json:
         print_json_array(pending)
-        return
+        return int(incomplete)
     location = orchestrator.ledger.location
     blocks = (
         "\n  ".join([approval_details(each), *(command(location, verb, each.id) for verb in ("approve", "reject"))])
         for each in pending
     )
-    say("\n\n".join(blocks) or "Nothing is waiting for approval.")
+    if pending or not incomplete:
+        say("\n\n".join(blocks) or "Nothing is waiting for approval.")
+    return int(incomplete)
 
 
 def approval_details(approval: Approval) -> str:

@@ -37,6 +37,13 @@ def aside(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def complain(error: Exception) -> None:
+    """One line, whatever the error holds."""
+    text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+    hint = " (the command takes that key from AMENDS_AUDIT_KEY, or from --app)" if "audit_key" in text else ""
+    aside(f"amends: {printable(text)}{hint}")
+
+
 def counted(count: int, noun: str = "run") -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 from datetime import UTC, datetime
 
 from amends import Orchestrator, Report
-from amends.cli.options import APP, Commands, add_command, positive
+from amends.cli.options import APP, Commands, add_command, is_unreadable, positive
 from amends.cli.terminal import aside, print_json_array, progress, say
 from amends.report.text import printable
 
@@ -22,7 +22,10 @@ def register(commands: Commands) -> None:
 
 
 def is_due(report: Report) -> bool:
-    return report.due_at is not None and report.due_at <= datetime.now(UTC)
+    """Whether a worker would take it up now. One that is moving may be sitting out a short wait."""
+    if report.due_at is None:
+        return False
+    return report.status in ("running", "compensating") or report.due_at <= datetime.now(UTC)
 
 
 def recover_command(args: Namespace) -> str:
@@ -36,7 +39,7 @@ def recover(orchestrator: Orchestrator, args: Namespace) -> int:
         print_json_array(reports)
     else:
         say("\n\n".join(map(str, reports)) or "There is nothing to move.")
-    return int(any(todo.reason in ("definition", "corrupt", "unreadable") for each in reports for todo in each.todo))
+    return int(any(is_unreadable(each) or "definition" in (todo.reason for todo in each.todo) for each in reports))
 
 
 def work(orchestrator: Orchestrator, args: Namespace) -> None:

@@ -23,7 +23,15 @@ _CLASS_OF = {status: f":::{name}" for name, (_, statuses) in _CLASSES.items() fo
 
 
 def saga_diagram(saga: "Saga") -> str:
-    start = ev.Started(at=0, nonce="", saga=saga.name, steps=saga.rules, parallel=saga.parallel)
+    start = ev.Started(
+        type="started",
+        format=ev.FORMAT_VERSION,
+        at=0,
+        nonce="",
+        saga=saga.name,
+        steps=saga.rules,
+        parallel=saga.parallel,
+    )
     lines = []
     for index, (name, rules) in enumerate(saga.rules.items()):
         lines.append(f"s{index}[{_label(name, *_traits(rules))}]")

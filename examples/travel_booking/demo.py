@@ -4,8 +4,7 @@ import multiprocessing
 import shlex
 import signal
 import sys
-import threading
-import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from amends import Orchestrator, Report
@@ -84,15 +83,17 @@ def wait_for_a_person(orchestrator: Orchestrator, stuck: Report) -> Report:
         "and paste one of the commands above.\n",
         flush=True,
     )
-    stop = threading.Event()
-    worker = threading.Thread(target=orchestrator.work, args=(stop,))
-    worker.start()
-    try:
-        while True:
-            time.sleep(0.1)
-            report = orchestrator.report(RUN_ID)
-            if report.status in FINAL or (report.todo and report.todo != stuck.todo):
-                return report
-    finally:
-        stop.set()
-        worker.join()
+    orchestrator.work(stop=MovedOn(orchestrator, stuck))
+    return orchestrator.report(RUN_ID)
+
+
+@dataclass
+class MovedOn:
+    """Stands in for the event that stops a worker."""
+
+    orchestrator: Orchestrator
+    stuck: Report
+
+    def is_set(self) -> bool:
+        report = self.orchestrator.report(RUN_ID)
+        return report.status in FINAL or report.todo not in ([], self.stuck.todo)

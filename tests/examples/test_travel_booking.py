@@ -80,6 +80,9 @@ class Terminals(ExitStack):
     """The example waits in one terminal, while its commands are pasted into another."""
 
     def start(self, command):
+        # A test run in the background ignores Ctrl-C, and its children would inherit that.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.callback(signal.signal, signal.SIGINT, handler)
         self.example = self.enter_context(
             subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         )
@@ -134,6 +137,7 @@ def test_after_ctrl_c_the_printed_command_goes_on_with_the_run(tmp_path, termina
     terminals.wait_for_question()
     terminals.example.send_signal(signal.SIGINT)
     _, farewell = terminals.example.communicate(timeout=30)
+    assert "Traceback" not in farewell
     assert outcome(tmp_path / "ticket") == ("waiting", WITHOUT_TICKET)
 
     terminals.paste("approve")

@@ -9,7 +9,7 @@ from typing import Any
 from amends.core.verdicts import FINAL, UNFINISHED
 from amends.errors import LedgerError
 from amends.ledger.protocol import Record, Rejected, Stored, Summary, Write, tombstone
-from amends.ledger.sqlite_file import Connection, check_path, prepare
+from amends.ledger.sqlite_file import Connection, check_path, prepare, when_free
 
 _COLUMNS = ", ".join(Summary._fields)
 _EVENTS_OF = "events WHERE id BETWEEN ?1 << 32 AND (?1 << 32) + 0xFFFFFFFF"
@@ -27,9 +27,10 @@ class SQLiteLedger:
         self.path = Path(path).expanduser().absolute()
         self.location = str(self.path)
         check_path(self.path, create)
-        self._writer, self._reader = Connection(self.path, timeout), Connection(self.path, timeout)
+        self._timeout = timeout
+        self._writer, self._reader = Connection(self.path, timeout, writes=True), Connection(self.path, timeout)
         try:
-            with self._writer as db:
+            with self._reader as db:
                 prepare(db, self.path, create, timeout)
         except BaseException:
             self.close()
@@ -37,7 +38,7 @@ class SQLiteLedger:
 
     def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
         with self._writer as db:
-            cursor = db.execute("BEGIN IMMEDIATE")
+            cursor = self._begin(db)
             answers = [_write(cursor, write, now) for write in writes]
             cursor.execute("COMMIT")
             return answers
@@ -95,16 +96,18 @@ class SQLiteLedger:
 
     def claim(self, run_id: str, owner: str, lease: float, now: float, *, dead_owner: str | None = None) -> bool:
         with self._writer as db:
+            self._begin(db)
             changed = db.execute(
                 "UPDATE runs SET owner = ?, lease_until = ?"
                 " WHERE run_id = ? AND (owner IS NULL OR lease_until <= ? OR owner = ?)",
                 (owner, now + lease, run_id, now, dead_owner),
             )
+            db.execute("COMMIT")
             return changed.rowcount == 1
 
     def renew(self, held: Sequence[tuple[str, str]], lease: float, now: float) -> None:
         with self._writer as db:
-            db.execute("BEGIN IMMEDIATE")
+            self._begin(db)
             rows = [(now + lease, *run) for run in held]
             db.executemany("UPDATE runs SET lease_until = ? WHERE run_id = ? AND owner = ?", rows)
             db.execute("COMMIT")
@@ -112,7 +115,7 @@ class SQLiteLedger:
     def prune(self, runs: Sequence[Summary]) -> int:
         count = 0
         with self._writer as db:
-            db.execute("BEGIN IMMEDIATE")
+            self._begin(db)
             for run in runs:
                 query = "SELECT number, head FROM runs WHERE run_id = ? AND seq = ? AND owner IS NULL"
                 if row := db.execute(query, (run.run_id, run.seq)).fetchone():
@@ -139,6 +142,9 @@ class SQLiteLedger:
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
+
+    def _begin(self, db: sqlite3.Connection) -> sqlite3.Cursor:
+        return when_free(db, "BEGIN IMMEDIATE", self._timeout)
 
     def _select(self, query: str, *values: object) -> list[Summary]:
         with self._reader as db:

@@ -14,6 +14,7 @@ from amends.core.events import FORMAT_VERSION
 from amends.errors import LedgerError
 
 APPLICATION_ID = 0x616D6E64  # "amnd"
+_LOCK_POLL = 0.004  # seconds
 
 _SCHEMA = (
     """CREATE TABLE runs (
@@ -42,8 +43,8 @@ _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 class Connection:
     """`with connection as db:` lends it to one thread, leaves no transaction open, and raises only `LedgerError`."""
 
-    def __init__(self, path: Path, timeout: float) -> None:
-        self._path, self._timeout = path, timeout
+    def __init__(self, path: Path, timeout: float, *, writes: bool = False) -> None:
+        self._path, self._timeout, self._writes = path, timeout, writes
         self._db: sqlite3.Connection | None = None
         self._closed = False
         self.lock = threading.Lock()
@@ -77,6 +78,8 @@ class Connection:
         db = sqlite3.connect(uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True)
         try:
             db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 16777216")
+            if self._writes:
+                db.execute("PRAGMA busy_timeout = 0")  # `when_free` does its waiting
         except BaseException:
             db.close()
             raise
@@ -144,15 +147,21 @@ def prepare(db: sqlite3.Connection, path: Path, create: bool, timeout: float) ->
             for statement in _SCHEMA:
                 db.execute(statement)
         db.execute("COMMIT")
-    give_up_at = time.monotonic() + timeout
+    when_free(db, "PRAGMA journal_mode = WAL", timeout).fetchall()  # SQLite itself does not wait for this switch
+
+
+def when_free(db: sqlite3.Connection, statement: str, timeout: float) -> sqlite3.Cursor:
+    """Waits for other processes' locks. SQLite's own wait backs off, and so starves whoever has waited longest."""
+    began = None
     while True:
         try:
-            db.execute("PRAGMA journal_mode = WAL").fetchall()
-            return
-        except sqlite3.OperationalError as error:  # this switch does not wait for other processes' locks
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+            return db.execute(statement)
+        except sqlite3.OperationalError as error:
+            began = began or time.monotonic()
+            waited = time.monotonic() - began
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or waited >= timeout:
                 raise
-            time.sleep(0.005)
+            time.sleep(_LOCK_POLL)
 
 
 def _is_empty(db: sqlite3.Connection, path: Path) -> bool:

@@ -22,6 +22,8 @@ from amends.runtime.sagas import abandon
 from amends.runtime.threads import Bell, running_loop
 
 _POLL = 0.2  # real seconds between a worker's looks at the ledger
+_PAUSE_PER_IDLE_RUN = 0.0003
+_LONGEST_POLL = 5.0
 _RETRY_BLOCKED = 30.0  # real seconds before a worker tries a run again that it could not move
 _RETRY_ERROR = 1.0
 
@@ -134,9 +136,11 @@ class Worker:
         self.resting: dict[str, _Rest] = {}
         self.signal: BaseException | None = None
         self.leaving = False
+        self.next_look = 0.0
         self.bell: Bell = driver.bell()
 
     def wake(self) -> None:
+        self.next_look = 0.0
         self.bell.ring()
 
     @property
@@ -151,7 +155,7 @@ class Worker:
         try:
             while not self.stopping:
                 bell = self.bell = self.driver.bell()
-                if not await self._start_what_is_due():
+                if time.monotonic() < self.next_look or not await self._start_what_is_due():
                     await bell.wait(_POLL)
         finally:
             self.leaving = True
@@ -185,6 +189,8 @@ class Worker:
         for run_id in [run_id for run_id in list(self.resting) if run_id not in listed]:
             self.resting.pop(run_id, None)
         wanted = [summary for summary in summaries if summary.run_id not in self.active and not self._rests(summary)]
+        if not wanted:  # a pile of runs that this worker cannot move is not worth listing five times a second
+            self.next_look = time.monotonic() + min(len(summaries) * _PAUSE_PER_IDLE_RUN, _LONGEST_POLL)
         for summary in wanted:
             await self._until_fewer_than(self.concurrency)
             if self.stopping:

@@ -1,0 +1,98 @@
+"""People who do only what a report's `todo` offers, and who look at the world before they answer."""
+
+from amends import DecisionError
+from simulation.callers import RUN
+
+BY = "support"
+
+
+class People:
+    def __init__(self, schedule, desk):
+        self._schedule, self._desk = schedule, desk
+        self._random, self._world, self._checker = schedule.random, schedule.world, schedule.checker
+        self.told_of = set()
+
+    def would_grant(self, approval):
+        if self._schedule.weather.strikes("denial"):
+            return False
+        self._checker.granted(
+            approval.step,
+            approval.tool,
+            approval.kind,
+            approval.arguments["order"],
+            float(approval.cost or 0),
+            approval.expires_at.timestamp(),
+        )
+        return True
+
+    def undo(self):
+        try:
+            self._desk.undo(RUN, by=BY)
+        except DecisionError:
+            return False
+        return True
+
+    def attend(self, report):
+        """Makes one decision, if one can be made now."""
+        todos = [todo for todo in report.todo if todo.step and todo.commands]
+        self._random.shuffle(todos)
+        return any(self._answer(report, todo) for todo in todos)
+
+    def _answer(self, report, todo):
+        if todo.approval:
+            decide = self._desk.approve if self.would_grant(todo.approval) else self._desk.reject
+            decide(todo.approval.id, by=BY)
+            return True
+        step = report.steps[todo.step]
+        tool = self._schedule.plan.tools[step.tool]
+        if self._world.may_change(tool.slot):
+            return False  # nobody could tell the truth yet
+        leaves = list(todo.commands) == ["leave"] or (todo.reason != "surplus" and self._random.random() < 0.1)
+        decision, result = ("leave", None) if leaves else getattr(self, f"_{todo.reason}")(report, step, tool)
+        assert decision in todo.commands, f"{decision} is the truth about {step.name}, and is not offered"
+        self._checker.decided(step.name, decision)
+        self._desk.resolve(RUN, step.name, decision, by=BY, result=result, revision=report.revision)
+        return True
+
+    def _effects(self, step, tool):
+        return [effect for effect in self._world.effects if effect.step == step.name and effect.tool is tool]
+
+    def _unknown(self, report, step, tool):
+        effects = self._effects(step, tool)
+        return ("happened", effects[0].result) if effects else ("did_not_happen", None)
+
+    def _failed(self, report, step, tool):
+        tools = self._schedule.plan.tools
+        for other in report.steps.values():
+            is_equal = tools[other.tool].slot == tool.slot and other.arguments == step.arguments
+            if is_equal and other.status not in ("failed", "skipped"):
+                return "leave", None  # the agent has asked for it again
+        if tool.kind == "read_only" or self._random.random() < 0.7:
+            return "retry", None
+        order = (step.arguments or {"order": "first"})["order"]
+        return "happened", self._world.make(tool, order, step.name, None).result
+
+    def _pivot(self, report, step, tool):
+        return "retry", None
+
+    def _compensation(self, report, step, tool, again="retry"):
+        standing = [effect for effect in self._effects(step, tool) if not effect.undone]
+        if not tool.harmless:
+            standing = [effect for effect in standing if effect.result == step.result]
+        if standing and self._random.random() < 0.7:
+            return again, None
+        for effect in standing:
+            effect.undone = 1
+        return "compensated", None
+
+    def _blocked(self, report, step, tool):
+        return self._compensation(report, step, tool, again="force")
+
+    def _surplus(self, report, step, tool):
+        """Takes away whatever the report does not account for."""
+        own = self._effects(step, tool) if step.status in ("succeeded", "unknown", "running") else []
+        kept = [effect for effect in own if step.result in (None, effect.result)][:1]
+        for effect in kept:
+            effect.undone = 1 if effect.undone or (tool.harmless and step.compensation_attempts) else 0
+        self._world.effects[:] = [each for each in self._world.effects if each.step != step.name or each in kept]
+        return "compensated", None

@@ -55,7 +55,7 @@ def main() -> None:
         rows,
         "Four steps that do nothing, one saga at a time, unless the row says otherwise. In a failing saga the last step"
         " fails and the others are compensated. Each peer runs in its fastest style in every row, without timeouts:"
-        " safeact and DBOS sync (on threads for 64 at once), agent-saga async.",
+        f" agent-saga async, safeact and DBOS sync (64 at once queue for {rivals.MOST_THREADS} threads).",
     )
 
 

@@ -13,6 +13,9 @@ from pathlib import Path
 from benchmarks import measure
 from benchmarks.workload import Contender, Refused, World, on_tasks, on_threads
 
+# More threads only fight over SQLite's lock: they slow DBOS down, and safeact's sagas begin to fail.
+MOST_THREADS = 4
+
 
 @contextmanager
 def _kept_in_wal(path: Path) -> Iterator[None]:
@@ -29,16 +32,16 @@ def _kept_in_wal(path: Path) -> Iterator[None]:
 def safeact_on(path: Path, world: World) -> Iterator[Contender]:
     import safeact
 
-    plan = world.plan(world.act, world.refuse)
+    plan, expected = world.plan(world.act, world.refuse), (safeact.SagaFailed,) if world.work.fails else ()
 
     def run() -> None:
-        with suppress(safeact.SagaFailed), safeact.Saga(uuid.uuid4().hex, store) as saga:
+        with suppress(*expected), safeact.Saga(uuid.uuid4().hex, store) as saga:
             for action in plan:
                 saga.step(action, compensate=world.undo)
 
     with _kept_in_wal(path):
         store = safeact.Store(str(path))
-        yield on_threads(run, world.work.at_once)
+        yield on_threads(run, min(world.work.at_once, MOST_THREADS))
 
 
 @contextmanager
@@ -77,7 +80,7 @@ def agent_saga_on(path: Path, world: World) -> Iterator[Contender]:
 
 
 @contextmanager
-def dbos_at(url: str, world: World) -> Iterator[Contender]:
+def dbos_at(url: str, world: World, most_threads: int = 64) -> Iterator[Contender]:
     """Sync workflows, because its async ones do the same database work after a hand-off to a thread."""
     for name in [name for name in os.environ if name.startswith("DBOS")]:
         del os.environ[name]  # these could point it at a cloud service or a collector
@@ -109,14 +112,14 @@ def dbos_at(url: str, world: World) -> Iterator[Contender]:
 
     try:
         DBOS.launch()
-        yield on_threads(run, world.work.at_once)
+        yield on_threads(run, min(world.work.at_once, most_threads))
     finally:
         DBOS.destroy(destroy_registry=True)
 
 
 @contextmanager
 def dbos_on(path: Path, world: World) -> Iterator[Contender]:
-    with _kept_in_wal(path), dbos_at(f"sqlite:///{path}", world) as contender:
+    with _kept_in_wal(path), dbos_at(f"sqlite:///{path}", world, MOST_THREADS) as contender:
         yield contender
 
 

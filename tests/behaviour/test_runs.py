@@ -2,12 +2,12 @@
 
 import logging
 import shlex
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pydantic
 import pytest
 
-from amends import AmendsError, Compensability, Report, RunMismatch, RunNotFound, Saga, SagaFailed
+from amends import AmendsError, Compensability, InvalidInput, Report, RunMismatch, RunNotFound, Saga, SagaFailed
 from support.app import RUN
 from support.ledgers import in_memory, on_sqlite
 from support.world import BUSY, LOST_REPLY, REFUSED, Fault, raising
@@ -159,6 +159,53 @@ def test_a_deploy_that_changes_the_steps_blocks_the_run_visibly(boot, world, dep
 
     (app := boot(sagas=[old])).recover()
     app.expect("completed", "+flight +hotel +car")
+
+
+@pytest.mark.parametrize(
+    ("gate", "status"),
+    [
+        ({"approval": True}, "waiting"),
+        ({"cost": 20}, "waiting"),
+        ({"check": lambda: False}, "needs_attention"),
+        ({"reread": lambda: "edited"}, "needs_attention"),
+        ({"window": 60}, "needs_attention"),
+    ],
+)
+def test_a_gate_added_by_a_deploy_guards_a_run_that_began_before_it(boot, world, clock, gate, status):
+    boot().play(world.saga("flight"))
+    clock.advance(61)
+    boot().undo(RUN, by="ops")
+
+    (app := boot(sagas=[world.saga("flight", flight={"undo": gate})])).recover()
+    app.expect(status, "+flight")
+
+
+def test_an_approval_added_to_a_tool_guards_its_queued_call(boot, world):
+    with (app := boot()).scope() as scope:
+        app.call(world.tool("mail", defer=True))
+        scope.suspend()
+
+    with (app := boot(tools=[world.tool("mail", defer=True, approval=True)])).scope():
+        pass
+    app.expect("waiting", "")
+    app.grant()
+    app.recover()
+    app.expect("completed", "+mail")
+
+
+def test_a_negative_age_prunes_nothing(app, world):
+    app.play(world.saga("flight"))
+    with pytest.raises(InvalidInput, match="negative"):
+        app.prune(timedelta(days=-30))
+    app.expect("completed", "+flight")
+
+
+def test_runs_can_be_narrowed_to_those_that_ask_for_approval(app, world):
+    app.play(world.saga("flight", Saga("asks"), flight=ASK))
+    app.start(world.saga("hotel"))
+    assert [report.run_id for report in app.runs(asking=True)] == [RUN]
+    app.grant()
+    assert app.runs(asking=True) == []
 
 
 def test_a_run_that_cannot_be_moved_does_not_stop_the_rest(boot, world):

@@ -1,11 +1,22 @@
 """Decisions, takeovers and late results that arrive in the middle of a tool call."""
 
+import asyncio
 import threading
 
 import pytest
 
-from amends import ApprovalRequired, MemoryLedger, Orchestrator, OutcomeUnknown, RunBusy, compensable
+from amends import (
+    ApprovalRequired,
+    MemoryLedger,
+    Orchestrator,
+    OutcomeUnknown,
+    Paused,
+    RunBusy,
+    SagaFailed,
+    compensable,
+)
 from amends.testing import FakeClock
+from support.world import PAUSED
 
 
 @pytest.mark.parametrize("options", [{"defer": True}, {"approval": True}])
@@ -97,3 +108,39 @@ def test_a_late_result_is_durable_before_its_tool_returns():
         stored = orchestrator.report("r").steps["book"].status
         landed.set()
     assert stored == "succeeded"
+
+
+def test_an_equal_call_that_comes_while_an_outcome_is_being_stored_is_its_own_step():
+    seats, storing, stored = [], threading.Event(), threading.Event()
+
+    class Slow(MemoryLedger):
+        def write(self, writes, now):
+            if seats:
+                storing.set()
+                stored.wait(5)
+            return super().write(writes, now)
+
+    @compensable(compensate=lambda: None)
+    async def book() -> int:
+        seats.append(None)
+        return len(seats)
+
+    async def agent():
+        async with Orchestrator(Slow()) as orchestrator, orchestrator.scope():
+            first = asyncio.create_task(book())
+            await asyncio.to_thread(storing.wait, 5)
+            second = asyncio.create_task(book())
+            await asyncio.sleep(0)
+            stored.set()
+            return await first, await second
+
+    assert asyncio.run(agent()) == (1, 2)
+
+
+def test_a_paused_call_that_its_framework_refuses_is_a_failure(app, world):
+    world.script("hotel", PAUSED)
+    with pytest.raises(SagaFailed), app.scope() as scope:
+        app.call(world.tool("flight"))
+        assert isinstance(app.attempt(world.tool("hotel"), call_id="call-2"), Paused)
+        scope.refuse("call-2", "the user said no")
+    assert "the user said no" in str(app.expect("compensated", "+flight -flight", failed="hotel"))

@@ -139,6 +139,14 @@ class Rejoined(StepEvent):
 
 
 @dataclass(slots=True, kw_only=True)
+class GatesAdded(StepEvent):
+    """The step's definition gained a gate after the run began. These are its rules from here on."""
+
+    type: Literal["gates_added"]
+    rules: Rules
+
+
+@dataclass(slots=True, kw_only=True)
 class Intent(StepEvent):
     """An attempt is about to be made. Arguments and snapshot are stored with the first only."""
 
@@ -234,6 +242,7 @@ class Resolved(StepEvent):
 
 AnyEvent = Annotated[
     Started | Entered | Exited | FailuresAccepted | Committed | TurnedBack | Noticed | Finished | StepAdded
-    | Rejoined | Intent | Outcome | LookedUp | Refused | ApprovalRequested | ApprovalDecided | Chose | Resolved,
+    | Rejoined | GatesAdded | Intent | Outcome | LookedUp | Refused | ApprovalRequested | ApprovalDecided | Chose
+    | Resolved,
     Field(discriminator="type"),
 ]  # fmt: skip

@@ -37,6 +37,10 @@ class Visit:
     owed: dict[str, dict[str, None]] = field(default_factory=dict)  # steps whose caller left without an outcome
     told: set[str] = field(default_factory=set)  # steps whose outcome a caller has had
 
+    def take_up(self, fingerprint: str, name: str) -> bool:
+        """True if that step was owed. Only one caller can have it."""
+        return self.owed.get(fingerprint, {}).pop(name, True) is None
+
 
 def match(state: RunState, visit: Visit, call: ToolCall, key: str | None, busy: dict[str, Any]) -> Match | None:
     equals = state.by_fingerprint.get(call.fingerprint)

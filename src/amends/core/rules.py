@@ -3,7 +3,7 @@
 The ledger leaves out what equals a default here, so the defaults are part of its format.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -11,6 +11,7 @@ MAX_STEPS = 10_000
 MAX_VALUE_BYTES = 1 << 20
 PATIENCE = 10.0  # seconds; a longer wait parks the run
 REASK_AFTER = 300.0  # seconds before a worker puts an unanswered lookup again
+_GATES = ("approval", "check", "cost", "reread")
 
 Kind = Literal["action", "compensation"]
 Choice = Literal["compensate", "skip", "ask"]
@@ -40,6 +41,17 @@ class CallRules:
     cost: str | None = None
     needs_result: bool = False
 
+    def with_gates_of(self, today: "CallRules") -> "CallRules":
+        added = tuple(hook for hook in today.hooks if hook in _GATES and hook not in self.hooks)
+        return replace(
+            self,
+            approval=self.approval or today.approval,
+            hooks=self.hooks + added,
+            window=today.window or self.window,
+            cost=today.cost or self.cost,
+            needs_result=self.needs_result or today.needs_result,
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
@@ -67,3 +79,13 @@ class Rules:
     def runs_alone(self) -> bool:
         """In a parallel saga, what cannot be fully undone waits for all earlier steps, and later ones for it."""
         return self.pivot or self.corrects or any(other.runs_alone for other in self.alternatives or ())
+
+    def with_gates_of(self, today: "Rules") -> "Rules":
+        """A run keeps the rules that it began with, but a gate that was added since guards it too."""
+        undoing, others = self.compensation, zip(self.alternatives or (), today.alternatives or (), strict=False)
+        return replace(
+            self,
+            action=self.action.with_gates_of(today.action),
+            compensation=undoing and today.compensation and undoing.with_gates_of(today.compensation),
+            alternatives=tuple(then.with_gates_of(now) for then, now in others) or None,
+        )

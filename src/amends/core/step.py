@@ -106,6 +106,15 @@ class Step:
             self._resolve(call, event)
         elif isinstance(event, ev.Rejoined):
             call.paused = False
+        elif isinstance(event, ev.GatesAdded):
+            self._adopt(event.rules)
+
+    def _adopt(self, declared: Rules) -> None:
+        self.declared = declared
+        self.rules = rules = (declared, *(declared.alternatives or ()))[self.option]
+        self.action.rules = rules.action
+        if self.compensation is not None and rules.compensation is not None:
+            self.compensation.rules = rules.compensation
 
     def _end(self, call: CallState, outcome: ev.Outcome) -> None:
         may_have_landed = outcome.outcome in ("succeeded", "unknown", "overdue")

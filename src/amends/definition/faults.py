@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from amends.core.events import Ending, Fault
 from amends.definition.frameworks import is_pause
+from amends.definition.values import Unstorable
 from amends.errors import Conflict, Failed, Transient
 
 # By name, because client libraries do not derive these from the built-in classes.
@@ -55,7 +56,7 @@ def fault(error: BaseException) -> Fault:
         frames = frames.tb_next
     described = traceback.TracebackException(type(error), error, frames)
     text = str(described)
-    plain = type(error) in (Failed, Transient, Conflict) and text
+    plain = type(error) in (Failed, Transient, Conflict, Unstorable) and text
     message = text if plain else f"{type(error).__name__}: {text}".removesuffix(": ")
     return Fault(message=storable(message, 2_000), traceback=storable("".join(described.format()), _MOST_TEXT))
 

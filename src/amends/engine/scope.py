@@ -7,6 +7,7 @@ from amends.core import events as ev
 from amends.core.matching import Match, ToolCall, Visit, match
 from amends.core.moves import Move, next_move
 from amends.core.rules import MAX_STEPS
+from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.verdicts import exit_events, follow_up
 from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify, take_over
@@ -39,14 +40,17 @@ def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], 
     if visit.over:
         raise RunClosed(f"{call.rules.tool} was not called: the scope of run {run.id!r} has ended. Do not retry.")
     visit.calls += 1
+    owed: str | None = None
     try:
         found = yield from _find_or_add(run, visit, call)
+        name, works = found.step.name, not (found.ambiguous or found.step.deferred or run.released)
         if not found.ambiguous:
             matched(found.step)
-        name, works = found.step.name, not (found.ambiguous or found.step.deferred or run.released)
+            if visit.take_up(call.fingerprint, name) or (works and _needs_work(run, name)):
+                owed = name
         while True:  # a decision or a late outcome can arrive during any commit, and leave more to do or to store
-            if works:
-                yield from _work_on(run, visit, call, name)
+            if works and name not in run.busy and _needs_work(run, name):
+                yield from _work_on(run, call, name)
             seen = run.state.steps[name].revision
             yield from run.commit()
             run.check()
@@ -56,10 +60,13 @@ def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], 
         if not (found.ambiguous or call.proposal):
             visit.counted[call.fingerprint] += 1
             if step.action.verdict is not None:
-                visit.told.add(step.name)
-                visit.owed.get(call.fingerprint, {}).pop(step.name, None)
+                visit.told.add(name)
+                visit.take_up(call.fingerprint, name)
+                owed = None
         return Match(step, found.ambiguous)
     finally:
+        if owed is not None:
+            visit.owed.setdefault(call.fingerprint, {})[owed] = None
         visit.calls -= 1
         run.touch()
 
@@ -114,11 +121,8 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
     return Match(state.steps[added.step])
 
 
-def _work_on(run: Run, visit: Visit, call: ToolCall, name: str) -> Procedure[None]:
+def _work_on(run: Run, call: ToolCall, name: str) -> Procedure[None]:
     action = run.state.steps[name].action
-    if action.verdict is not None and not _has_move(run, name):
-        return
-    visit.owed.setdefault(call.fingerprint, {})[name] = None
     run.busy[name] = (0, 0)
     try:
         if action.awaits_approval or action.in_doubt:
@@ -151,6 +155,10 @@ def _move_of(run: Run, name: str) -> Move:
     return next_move(run.state, run.state.steps[name])
 
 
+def _needs_work(run: Run, name: str) -> bool:
+    return run.state.steps[name].action.verdict is None or _has_move(run, name)
+
+
 def _has_move(run: Run, name: str) -> bool:
     move = _move_of(run, name)
     return move.kind == "action" and can_move_soon(move, run.now)
@@ -170,6 +178,16 @@ def _others_in_flight(run: Run, pivot: Step) -> bool:
     """Of two pivots, the earlier goes first."""
     others = (run.state.steps[name] for name in run.busy if name != pivot.name)
     return any(other.action.running or not (other.rules.pivot and other.index > pivot.index) for other in others)
+
+
+def refusals(state: RunState, now: float, call_id: str, reason: str) -> list[ev.Event]:
+    """For a call that paused, and that its framework will never make again."""
+    steps = (step for equals in state.unfinished.values() for step in equals.values())
+    return [
+        ev.Refused(at=now, step=step.name, reason="rejected", error=ev.Fault(message=reason))
+        for step in steps
+        if step.action.paused and call_id in step.call_ids
+    ]
 
 
 def await_calls(run: Run, visit: Visit) -> Procedure[None]:

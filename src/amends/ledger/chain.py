@@ -13,7 +13,7 @@ from amends.core.rules import Rules
 from amends.errors import LedgerCorrupt, LedgerError
 from amends.ledger.protocol import Record, Stored
 
-_WITH_RULES = (ev.Started, ev.StepAdded)
+_WITH_RULES = (ev.Started, ev.StepAdded, ev.GatesAdded)
 _MOST_PLANS = 64
 
 
@@ -26,9 +26,9 @@ _to_json: Callable[[Any], Callable[..., bytes]] = cache(lambda kind: TypeAdapter
 _plans: dict[int, tuple[object, bytes]] = {}  # by identity; each entry keeps its key's object alive
 
 
-def _with_rules(event: ev.Started | ev.StepAdded) -> bytes:
+def _with_rules(event: ev.Event) -> bytes:
     """Rules leave their defaults out. A saga's are the same in all its runs, so they are written out once."""
-    if isinstance(event, ev.StepAdded) or event.steps is None:
+    if not isinstance(event, ev.Started) or event.steps is None:
         return _to_json(type(event))(event, exclude_defaults=True, warnings="error")
     steps = event.steps
     if (plan := _plans.get(id(steps))) is None:

@@ -88,6 +88,8 @@ def _step_text(event: ev.StepEvent) -> str:
             return f"{event.verdict} by {event.by}" if event.by else "approval expired"
         case ev.Chose():
             return "trying an alternative" if event.choice == "alternative" else f"on_failure chose {event.choice}"
+        case ev.GatesAdded():
+            return "its definition gained a gate"
         case ev.Resolved():
             return f"{event.by} chose {event.decision}"
     return "taken up again"

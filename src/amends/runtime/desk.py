@@ -34,6 +34,8 @@ def moment(now: float, name: str, value: Moment) -> float:
     if isinstance(value, datetime):
         return value.timestamp()
     if isinstance(value, timedelta):
+        if value < timedelta(0):
+            raise InvalidInput(f"{name} is an age, and cannot be negative: for 30 days ago give timedelta(days=30)")
         return now - value.total_seconds()
     if isinstance(value, int | float):
         return value
@@ -67,12 +69,14 @@ def runs(
     since: Moment | None,
     limit: int | None,
     before: str | None,
+    asking: bool,
 ) -> list[Report]:
     host.check_open()
     statuses = check_listing(status, limit)
     summaries = host.ledger.runs(
         statuses=statuses,
         saga=saga,
+        asking=asking,
         since=None if since is None else moment(host.clock.now(), "since", since),
         before=None if before is None else (host.read(before).summary.started_at, before),
         limit=limit,

@@ -31,7 +31,7 @@ from amends.runtime.driver import AsyncDriver, Driver, SyncDriver
 from amends.runtime.leases import Leases
 from amends.runtime.live import LiveRun
 from amends.runtime.logs import log
-from amends.runtime.registry import Registry
+from amends.runtime.registry import Registry, added_gates
 from amends.runtime.threads import Pool, finish, running_loop
 from amends.runtime.tracing import Tracer
 
@@ -115,7 +115,11 @@ class Host:
             latest = self.read(run_id)
             if latest.summary.head != stored.summary.head:
                 state = self.state_of(latest)
-            run = self.open(state, latest, owner, self.registry.saga_of(state), self.registry.memory_of(state))
+            saga, memory = self.registry.saga_of(state), self.registry.memory_of(state)
+            gates = added_gates(state, self.clock.now(), saga, memory)
+            run = self.open(state, latest, owner, saga, memory)
+            for event in gates:
+                run.emit(event, fact=True)
         except BaseException:
             self.leases.drop(owner)
             raise

@@ -171,9 +171,13 @@ class Orchestrator:
         since: Moment | None = None,
         limit: int | None = None,
         before: str | None = None,
+        asking: bool = False,
     ) -> list[Report]:
-        """Newest first. For the next page, give the id of this page's last run as `before`."""
-        return desk.runs(self._host, status, saga, since, limit, before)
+        """Newest first. For the next page, give the id of this page's last run as `before`.
+
+        With `asking`, only runs that have a pending approval.
+        """
+        return desk.runs(self._host, status, saga, since, limit, before, asking)
 
     async def aruns(
         self,
@@ -183,8 +187,9 @@ class Orchestrator:
         since: Moment | None = None,
         limit: int | None = None,
         before: str | None = None,
+        asking: bool = False,
     ) -> list[Report]:
-        return await self._host.aio.blocking(partial(desk.runs, self._host, status, saga, since, limit, before))
+        return await self._host.aio.blocking(partial(desk.runs, self._host, status, saga, since, limit, before, asking))
 
     def history(self, run_id: str) -> list[Entry]:
         return desk.history(self._host, run_id)

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from amends.core import events as ev
 from amends.core.rules import Rules
 from amends.core.state import RunState
 from amends.core.step import Step
@@ -39,6 +40,19 @@ def saga_obstacle(state: RunState, saga: Saga | None, provided: Collection[str])
         if reason or not set(saga.rules[name].uses or ()) <= set(step.declared.uses or ()):
             return f"step {name!r} of {what} no longer fits: {reason or 'it now uses other results'}. {fix}"
     return None
+
+
+def added_gates(state: RunState, now: float, saga: Saga | None, memory: Memory) -> list[ev.Event]:
+    """The events that put a run under the gates of today's definitions, where those fit it."""
+    events: list[ev.Event] = []
+    for name, step in state.steps.items():
+        tool = memory.tools.get(step.declared.tool)
+        today = saga.rules.get(name) if saga else tool and tool.scope_rules
+        if today and today != step.declared and not misfit(step.declared, today):
+            rules = step.declared.with_gates_of(today)
+            if rules != step.declared:
+                events.append(ev.GatesAdded(at=now, type="gates_added", step=name, rules=rules))
+    return events
 
 
 class Registry:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.matching import ToolCall, Visit
+from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.verdicts import FINAL, status
 from amends.definition.context import CallSite, Place, call_site, place
@@ -22,7 +23,7 @@ from amends.definition.function import is_async
 from amends.definition.options import Duration, of_type, seconds
 from amends.definition.tool import SELF, Tool
 from amends.engine.requests import Procedure
-from amends.engine.scope import begin, call_tool, come_back, leave
+from amends.engine.scope import begin, call_tool, come_back, leave, refusals
 from amends.errors import AmendsError, DefinitionError, RunClosed, RunMismatch
 from amends.report.model import Report
 from amends.runtime.answers import answer
@@ -74,12 +75,19 @@ class Scope:
 
     def abort(self, reason: str = "aborted") -> None:
         """Takes no more calls, and turns the run back on the way out without raising."""
-        self._declare(lambda now: ev.TurnedBack(at=now, reason=storable(str(reason), 2_000)))
+        state = self._check_inside().state
+        if state.phase != "open" and not state.stopped:
+            raise RunClosed(f"run {self.run_id!r} has already ended; use undo to turn it back")
+        self._declare(lambda state, now: [ev.TurnedBack(at=now, reason=storable(str(reason), 2_000))])
         self._aborted = True
 
     def commit(self) -> None:
         """Accepts the failures so far, so that they no longer turn the run back."""
-        self._declare(lambda now: ev.FailuresAccepted(at=now))
+        self._declare(lambda state, now: [ev.FailuresAccepted(at=now)])
+
+    def refuse(self, call_id: str, reason: str) -> None:
+        """Fails the paused call with that id, because the framework will not make it again."""
+        self._declare(partial(refusals, call_id=storable(str(call_id), 255), reason=storable(str(reason), 2_000)))
 
     def suspend(self, cause: Hashable = None) -> None:
         """Makes the run wait, on the way out, to be entered again under the same id."""
@@ -146,14 +154,13 @@ class Scope:
             raise RunClosed(f"the scope of run {self.run_id!r} has ended")
         return run
 
-    def _declare(self, event: Callable[[float], ev.Event]) -> None:
+    def _declare(self, events: Callable[[RunState, float], list[ev.Event]]) -> None:
         run, driver = self._check_inside(), self._host.sync
         with run.lock:
             run.check()
             if run.state.phase == "open":
-                run.emit(event(self._host.clock.now()), fact=True)
-            elif isinstance(event(0.0), ev.TurnedBack) and not run.state.stopped:
-                raise RunClosed(f"run {self.run_id!r} has already ended; use undo to turn it back")
+                for event in events(run.state, self._host.clock.now()):
+                    run.emit(event, fact=True)
         if running_loop() is None:
             finish(driver.drive(run, run.commit()))
         else:

@@ -80,6 +80,16 @@ def is_unreadable(report: Report) -> bool:
     return any(todo.reason in ("corrupt", "unreadable") for todo in report.todo)
 
 
+def is_sound(orchestrator: Orchestrator, run_id: str) -> bool:
+    """If it is not, this says why."""
+    try:
+        orchestrator.verify(run_id)
+    except LedgerError as error:
+        complain(error)
+        return False
+    return True
+
+
 def matching_runs(
     orchestrator: Orchestrator,
     status: Collection[str] | None,
@@ -93,11 +103,7 @@ def matching_runs(
     while reports := orchestrator.runs(status=status, saga=saga, since=since, limit=min(page, _PAGE), before=before):
         for report in reports:
             if not warned and is_unreadable(report):
-                warned = True
-                try:
-                    orchestrator.verify(report.run_id)
-                except LedgerError as error:
-                    complain(error)
+                warned = not is_sound(orchestrator, report.run_id)
             yield report
         before = reports[-1].run_id
 

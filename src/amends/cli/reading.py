@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from amends import Approval, Entry, InvalidInput, Orchestrator, Report, Saga
-from amends.cli.options import APP, Commands, add_command, add_filters, is_unreadable, keyword, matching_runs, positive
+from amends.cli.options import APP, Commands, add_command, add_filters, is_sound, keyword, matching_runs, positive
 from amends.cli.terminal import as_json, aside, print_json_array, progress, say, table
 from amends.cli.working import is_due, recover_command
 from amends.core.verdicts import FINAL, UNFINISHED
@@ -103,16 +103,8 @@ def _event_text(entry: Entry) -> str:
 
 
 def approvals(orchestrator: Orchestrator, args: Namespace) -> int:
-    """Read from reports, so that a run which cannot be read does not pass for one with nothing waiting."""
-    pending: list[Approval] = []
-    incomplete = False
-    with progress("Reading", wanted=args.run is None) as done:
-        reports = matching_runs(orchestrator, UNFINISHED) if args.run is None else [orchestrator.report(args.run)]
-        for count, report in enumerate(reports, 1):
-            pending += (todo.approval for todo in report.todo if todo.approval)
-            incomplete |= is_unreadable(report)
-            done(count)
-    pending.sort(key=lambda approval: approval.expires_at)
+    pending = orchestrator.approvals(args.run)
+    incomplete = args.run is None and _hides_approvals(orchestrator, pending)
     if args.json:
         print_json_array(pending)
         return int(incomplete)
@@ -124,6 +116,12 @@ def approvals(orchestrator: Orchestrator, args: Namespace) -> int:
     if pending or not incomplete:
         say("\n\n".join(blocks) or "Nothing is waiting for approval.")
     return int(incomplete)
+
+
+def _hides_approvals(orchestrator: Orchestrator, pending: list[Approval]) -> bool:
+    """A run that cannot be read must not pass for one with nothing waiting."""
+    asking = {summary.run_id for summary in orchestrator.ledger.runs(asking=True)}
+    return not all(is_sound(orchestrator, run_id) for run_id in asking - {each.run_id for each in pending})
 
 
 def approval_details(approval: Approval) -> str:

@@ -1,0 +1,1 @@
+"""What the agent frameworks' integrations have in common. Nothing here imports a framework."""

@@ -1,0 +1,1 @@
+"""The agent frameworks, each with its real loop and its own scripted model."""

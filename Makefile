@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+EXTRAS = langchain,openai-agents,pydantic-ai,mcp,postgres,temporal,console,otel
 
-.PHONY: demo test test-all lint soak bench clean
+.PHONY: demo test test-all test-lowest lint soak bench clean
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.travel_booking $(ARGS)
@@ -14,6 +15,11 @@ test: $(VENV)/.test
 # Also the frameworks, and the tests that start real servers. CONTRIBUTING.md lists the programs that they need.
 test-all: $(VENV)/.dev
 	AMENDS_TEST_SERVERS=1 $(BIN)/python -m pytest -q -n auto $(ARGS)
+
+test-lowest: $(VENV)/.dev
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install -q --python .venv-lowest/bin/python --resolution lowest-direct -e '.[test,$(EXTRAS)]'
+	.venv-lowest/bin/python -m pytest -q -n auto $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,7 +35,7 @@ bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-bench
+	rm -rf $(VENV) .venv-bench .venv-lowest
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -75,7 +75,7 @@ class Connection:
         if self._closed:
             raise LedgerError(f"the ledger {self._path} is closed")
         uri = f"{self._path.as_uri()}?mode=rw"
-        db = sqlite3.connect(uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True)
+        db = sqlite3.connect(uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True)
         try:
             db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 16777216")
             if self._writes:

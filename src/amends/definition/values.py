@@ -11,6 +11,7 @@ from amends.core.rules import MAX_VALUE_BYTES
 
 SECRETS = (SecretStr, SecretBytes, Secret)
 _STORED = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
+_LONGEST_ESCAPE = len(r"\u0000")
 _NESTING = 8  # an event holds its values a few levels down, and must still parse
 
 
@@ -31,7 +32,18 @@ class Codec:
     def _live(self) -> TypeAdapter[tuple[Any]]:
         return TypeAdapter(self._boxed)
 
+    def _is_own_stored_form(self, value: Any) -> bool:
+        """True of the commonest values, such as ids and counts, which pydantic would hand back unchanged."""
+        kind = type(value)
+        if kind is not self.annotation and self.annotation is not Any:
+            return False
+        if kind is str:
+            return bool(value.isascii() and len(value) < MAX_VALUE_BYTES // _LONGEST_ESCAPE)
+        return kind is bool or value is None or (kind is int and value.bit_length() < 64)
+
     def validate(self, value: Any) -> Any:
+        if self._is_own_stored_form(value):
+            return value
         if hasattr(type(value), "__next__"):
             raise Unstorable("it is an iterator; make it a list")
         try:
@@ -41,8 +53,8 @@ class Codec:
 
     def dump(self, value: Any) -> Any:
         """The stored form of a valid value, once it is sure to load again."""
-        if value is None:
-            return None
+        if value is None or self._is_own_stored_form(value):
+            return value
         if isinstance(value, str | bytes) and len(value) > MAX_VALUE_BYTES:
             raise Unstorable("it is over the limit of 1 MiB")
         try:
@@ -61,11 +73,11 @@ class Codec:
         return stored
 
     def store(self, value: Any) -> Any:
-        return self.dump(self.validate(value))
+        return value if self._is_own_stored_form(value) else self.dump(self.validate(value))
 
     def load(self, stored: Any) -> Any:
         """A fresh copy each time, so that nobody can change what another sees."""
-        if self.annotation is Any and not isinstance(stored, dict | list):
+        if self._is_own_stored_form(stored) or (self.annotation is Any and not isinstance(stored, dict | list)):
             return stored
         try:
             return self._stored.validate_json(to_json((stored,)))[0]

@@ -152,7 +152,7 @@ class Driver:
 
     async def _call_blocking(self, run: LiveRun, job: Job, function: Callable[[], Any], is_async: bool) -> Any:
         value = function()
-        if value is None or not inspect.isawaitable(value):
+        if not hasattr(type(value), "__await__"):
             return value
         limited = _within(value, job.timeout)
         failed, value = asyncio.run_coroutine_threadsafe(limited, self.loop_for(run)).result()

@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 
 import pytest
 
-from amends import ApprovalRequired, Failed, MemoryLedger, Orchestrator, Saga, compensable
-from support.world import LOST_REPLY, REFUSED, World
+from amends import ApprovalRequired, Conflict, Failed, MemoryLedger, Orchestrator, OutcomeUnknown, Saga, compensable
+from support.world import LOST_REPLY, REFUSED, World, raising
 
 from .visitor import Visitor
 
@@ -189,19 +189,78 @@ def test_runs_are_filtered_and_paged(desk, clock):
     assert "Audit trail" in visitor.open("run", id=" 7 ").text
 
 
-def test_every_question_can_be_reached_however_many_runs_ask_nothing(desk, clock):
+def test_every_approval_can_be_reached_and_none_is_buried_by_runs_that_ask_nothing(desk, clock):
     for number in range(25):
         desk.run(GATED, run_id=f"asks-{number:02}")
     clock.advance(1)
-    for _ in range(105):
+    for _ in range(60):
         with desk.scope() as scope:
             scope.suspend()
     visitor = Visitor(desk)
     pages = [visitor.open()]
-    assert "Nothing needs a person" not in pages[0].text
+    assert pages[0].runs
     while pages[-1].older:
-        pages.append(visitor.open(*pages[-1].older))
+        pages.append(visitor.open(pages[-1].older[0]))
     assert [run_id for page in pages for run_id in page.runs] == [f"asks-{n:02}" for n in range(24, -1, -1)]
+
+
+def test_the_inbox_does_not_claim_to_be_empty_when_it_has_not_read_every_run(desk, clock):
+    world = World()
+    world.script("flight", LOST_REPLY)
+    with desk.scope("buried") as scope:
+        with suppress(OutcomeUnknown):
+            world.tool("flight")()
+        scope.suspend()
+    clock.advance(1)
+    for _ in range(60):
+        desk.start(GATED)
+    visitor = Visitor(desk)
+    inbox = visitor.open()
+    assert "Nothing needs a person" not in inbox.text
+    assert "Did flight happen?" in visitor.open(*inbox.older).text
+
+
+@pytest.mark.parametrize(
+    ("faults", "options", "says", "decisions"),
+    [
+        ({}, {"hotel": {"on_failure": "ask"}}, "hotel failed", ["retry", "happened", "leave"]),
+        ({"undo flight": LOST_REPLY}, {}, "whether undoing flight worked", ["retry", "compensated", "leave"]),
+        (
+            {"undo flight": raising(lambda: Conflict("it has moved on"))},
+            {},
+            "it has moved on",
+            ["force", "compensated", "leave"],
+        ),
+        ({}, {"flight": {"undo": {"check": lambda: False}}}, "is blocked", ["force", "compensated", "leave"]),
+    ],
+)
+def test_each_kind_of_question_is_put_with_its_own_decisions(desk, faults, options, says, decisions):
+    world = World()
+    for service, fault in {"hotel": REFUSED, **faults}.items():
+        world.always(service, fault)
+    desk.run(world.saga("flight hotel", **options), check=False)
+    inbox = Visitor(desk).open()
+    assert says in inbox.text and inbox.decisions == decisions
+
+
+def test_a_run_that_stopped_past_its_pivot_can_be_carried_on(desk):
+    world, visitor = World(), Visitor(desk)
+    ticket = world.tool("ticket", compensability="irreversible", approval=False)
+    with suppress(RuntimeError), desk.scope("chat"):
+        ticket()
+        raise RuntimeError("the model went away")
+    page = visitor.open("run", id="chat")
+    assert "Carry on" in page.text and page.decisions == ["retry", "leave"]
+    visitor.press(page, "retry")
+    assert desk.report("chat").status == "completed"
+
+
+def test_a_run_whose_saga_is_missing_says_so_and_offers_nothing(desk, clock):
+    desk.start(GATED)
+    other = Saga("other").step("read", lambda: None, compensability="read_only")
+    with Orchestrator(desk.ledger, sagas=[other], clock=clock) as deployed:
+        inbox = Visitor(deployed).open()
+    assert "lacks its definition" in inbox.text and "gated" in inbox.text and inbox.decisions == []
 
 
 @pytest.mark.parametrize("page", ["", "runs", "run?id=0"])
@@ -214,7 +273,7 @@ def test_a_page_reads_no_more_of_a_large_ledger_than_of_a_small_one(page):
             return super().read(run_id)
 
     reads = []
-    for size in (30, 150):
+    for size in (60, 180):
         with Orchestrator(ledger := Counting()) as desk:
             for number in range(size):
                 desk.run(GATED, run_id=str(number))
@@ -232,7 +291,7 @@ def test_a_page_reads_no_more_of_a_large_ledger_than_of_a_small_one(page):
         ("runs?status=done", 400, "choose from: running"),
         ("runs?since=ever", 400, "choose from: hour"),
         ("runs?before=nothing", 404, "no run 'nothing'"),
-        ("?tray=other", 400, "choose from: waiting"),
+        ("?tray=none", 400, "choose from: approvals"),
         ("?recorded=x&revision=y", 404, "no run 'x'"),
         ("elsewhere", 404, "Not Found"),
     ],

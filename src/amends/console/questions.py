@@ -99,24 +99,28 @@ class Tray(NamedTuple):
 
     heading: str
     noun: str
-    statuses: tuple[str, ...]
+    statuses: tuple[str, ...] | None
+    approvals: bool = False
 
 
+# The ledger has an index for each of the first two. The third is a search, for questions that are rare.
 TRAYS = {
-    "waiting": Tray("Waiting for approval", "waiting runs", ("waiting",)),
+    "approvals": Tray("Waiting for approval", "runs that asked for approval", None, approvals=True),
     "stuck": Tray("Needs attention", "runs that need attention", ("needs_attention",)),
-    "active": Tray("Asked while under way", "runs under way", ("running", "compensating")),
+    "other": Tray("Other questions", "runs under way", ("running", "waiting", "compensating")),
 }
 _RUNS_SHOWN = 10
-_RUNS_READ = 100
+_RUNS_READ = 50
 
 
 def read_tray(orchestrator: Orchestrator, tray: Tray, before: str | None) -> tuple[list[list[Question]], str | None]:
     """The questions of a few runs, newest first, and the run to go on from if some were not read."""
     asking: list[list[Question]] = []
     for _ in range(_RUNS_READ // _RUNS_SHOWN):
-        reports = orchestrator.runs(status=tray.statuses, limit=_RUNS_SHOWN + 1, before=before)
-        asking += filter(None, map(questions, reports[:_RUNS_SHOWN]))
+        reports = orchestrator.runs(status=tray.statuses, asking=tray.approvals, limit=_RUNS_SHOWN + 1, before=before)
+        for report in reports[:_RUNS_SHOWN]:
+            if asked := [each for each in questions(report) if bool(each.todo.approval) == tray.approvals]:
+                asking.append(asked)
         if len(reports) <= _RUNS_SHOWN:
             return asking, None
         before = reports[_RUNS_SHOWN - 1].run_id

@@ -59,7 +59,8 @@ class _GuardedRun:
     def attempt(self, step: str, kind: str, number: int) -> Iterator[AttemptSpan]:
         guarded, stack = _GuardedAttempt(self._run_id), ExitStack()
         with _logged(self._run_id):
-            guarded.span = self.span and stack.enter_context(self.span.attempt(step, kind, number))
+            if self.span:
+                guarded.span = stack.enter_context(self.span.attempt(step, kind, number))
         try:
             yield guarded
         finally:

@@ -3,11 +3,12 @@
 import argparse
 import os
 import shlex
+import sys
 from functools import partial
 from pathlib import Path
 
 from amends import InvalidInput, Orchestrator
-from amends.cli.options import Commands
+from amends.cli.options import Commands, is_unreadable
 from amends.cli.terminal import aside, say
 from amends.report.text import printable
 
@@ -69,7 +70,7 @@ def _init(path: Path | None, command: list[str]) -> int:
         raise InvalidInput(f"{path} exists, and was left as it is; name a new file, or none to print the draft")
     text = asyncio.run(draft(command))
     if path is None:
-        print(text, end="")
+        sys.stdout.buffer.write(text.encode())  # TOML is UTF-8, whatever the locale
         return 0
     with path.open("x", encoding="utf-8") as file:
         file.write(text)
@@ -93,4 +94,4 @@ def _run(args: argparse.Namespace, command: list[str]) -> int:
         return 0
     reports = asyncio.run(direct.recover(rules, server, command, orchestrate))
     say("\n\n".join(map(str, reports)) or "There is nothing to move.")
-    return int(any(todo.reason in ("definition", "corrupt", "unreadable") for each in reports for todo in each.todo))
+    return int(any(is_unreadable(each) or "definition" in (todo.reason for todo in each.todo) for each in reports))

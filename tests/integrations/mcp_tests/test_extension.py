@@ -122,6 +122,20 @@ async def test_a_lost_reply_and_a_repeated_call_id_each_have_one_effect(shop):
     assert (shop.booked(), shop.statuses()) == (["Kyoto", "Osaka"], ["needs_attention"])
 
 
+async def test_one_request_that_calls_a_tool_twice_makes_two_steps_however_often_it_is_sent(tmp_path):
+    shop = Shop(tmp_path, asynchronous=False)
+
+    def pair(ctx: Context) -> list[Seat]:
+        return [shop.tools["book"]("Osaka", ctx) for _ in range(2)]
+
+    async with shop.server() as server:
+        server.add_tool(pair)
+        async with mcp.Client(server) as client:
+            for _ in range(2):
+                assert not (await client.call_tool("pair", meta={"amends/call-id": "1"})).is_error
+    assert shop.booked() == ["Osaka", "Osaka"]
+
+
 async def test_an_approval_given_after_the_commit_is_carried_out_once(shop):
     async with shop.client() as client:
         assert "must approve" in said(await book(client, "Osaka", "charter"))

@@ -174,6 +174,7 @@ async def test_a_lost_reply_is_not_sent_again_when_the_model_asks_again(memory):
         for _ in range(2):
             answer = await create(client, "Osaka")
             assert answer.is_error and "is unknown" in said(answer)
+        await until(memory.names)
         undone = await client.call_tool("amends_undo")
         assert undone.is_error and "needs attention" in said(undone)
         assert (memory.names(), memory.calls("create_entities")) == (["Osaka"], 1)
@@ -217,7 +218,8 @@ async def test_an_approval_from_the_command_line_covers_one_call(memory):
         await create(client, "Osaka", "Kyoto")
         for _ in range(2):
             waiting = await delete(client, "Osaka")
-            assert waiting.is_error and f"amends approve --ledger {memory.ledger} {memory.approval()}" in said(waiting)
+            assert waiting.is_error and memory.approval() in said(waiting) and str(memory.ledger) in said(waiting)
+        assert "amends approve" not in said(waiting) + said(await client.call_tool("amends_report"))
         await memory.decide("approve", memory.approval())
         assert not (await delete(client, "Osaka")).is_error
         assert "must approve" in said(await delete(client, "Kyoto"))
@@ -248,6 +250,50 @@ async def test_an_approval_outlives_its_proxy(memory, ending, approved):
         assert (await delete(client, "Osaka")).structured_content["success"]
     assert memory.calls("delete_entities") == 1
     await until(lambda: memory.statuses() == ["completed"])
+
+
+@pytest.mark.parametrize(("approved", "ending"), [(False, "amends_undo"), (True, "amends_undo"), (True, None)])
+async def test_an_approved_call_that_is_not_asked_for_again_is_made_unless_undone(memory, approved, ending):
+    async with memory.client() as client:
+        await create(client, "Kyoto")
+        await client.call_tool("amends_commit")
+        await create(client, "Osaka")
+        await delete(client, "Kyoto")
+        if approved:
+            await memory.decide("approve", memory.approval())
+        if ending:
+            assert not (await client.call_tool(ending)).is_error
+    assert memory.names() == ["Kyoto" if ending else "Osaka"]
+    assert memory.statuses() == ["completed", "compensated" if ending else "completed"]
+
+
+async def test_a_call_in_flight_at_a_disconnect_is_recorded(memory):
+    memory.fault("hold_reply")
+    entities = [{"name": "Osaka", "entityType": "city", "observations": []}]
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    messages = [
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": "create_entities", "arguments": {"entities": entities}}},
+    ]
+    lines = "".join(json.dumps({"jsonrpc": "2.0", **message}) + "\n" for message in messages)
+    words = ["mcp", "--config", memory.config, "--", *memory.command]
+    proxy = asyncio.create_task(asyncio.to_thread(amends, *words, input=lines, env=memory.env))
+    await until(memory.names)
+    memory.fault("release")
+    assert (await proxy).returncode == 0
+    assert (memory.statuses(), memory.runs()[0].succeeded) == (["completed"], ["memory.create_entities"])
+
+
+async def test_an_idempotent_call_is_repeated_and_an_undo_past_its_window_goes_to_a_person(memory):
+    memory.set("add_observations", "idempotent = true\ntimeout = 2\nundo.window = 0.001")
+    memory.fault("lose_request", "add_observations")
+    async with memory.client() as client:
+        await create(client, "Osaka")
+        await client.call_tool("amends_commit")
+        assert not (await observe(client, "Osaka", "has a castle")).is_error
+        assert "window" in said(await client.call_tool("amends_undo"))
+    assert memory.calls("add_observations") >= 2 and memory.rows()[0]["observations"] == ["has a castle"]
 
 
 async def test_an_undo_from_the_command_line_is_carried_out_and_the_model_is_told(memory):
@@ -314,6 +360,19 @@ async def test_sigterm_undoes_nothing(memory):
         memory.signal(signal.SIGTERM)
         await until(lambda: memory.statuses() == ["completed"])
     assert memory.names() == ["Osaka"]
+
+
+async def test_a_call_cut_off_by_sigterm_is_said_to_be_unknown_and_settled_later(memory):
+    memory.fault("lose_reply")
+    async with memory.client() as client:
+        call = asyncio.create_task(create(client, "Osaka"))
+        await until(memory.names)
+        memory.signal(signal.SIGTERM)
+        with contextlib.suppress(mcp.MCPError):  # a busy proxy may stop before it answers
+            assert "is unknown" in said(await call)
+    async with memory.client():
+        await until(lambda: memory.statuses() == ["completed"])
+    assert (memory.names(), memory.calls("create_entities")) == (["Osaka"], 1)
 
 
 async def test_only_listed_tools_are_offered_or_called_and_reads_begin_no_run(memory):

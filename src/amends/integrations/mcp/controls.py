@@ -1,5 +1,6 @@
 """What a model gets from us: tools to see, commit and undo its run, though none to approve, and the truth in words."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -7,12 +8,12 @@ from mcp.server.extension import ToolBinding
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from amends import AmendsError, ApprovalRequired, Failed, LedgerError, Transient
-from amends.integrations.mcp.session import Session
-from amends.report.todo import command
+from amends import AmendsError, ApprovalRequired, Failed, LedgerError, RunBusy, RunClosed, Transient
+from amends.integrations.mcp.session import Session, who_decides
 
 T = TypeVar("T")
 NAMES = ("amends_report", "amends_commit", "amends_undo")
+_STATES_OUTCOME = re.compile(r"(This call|\S+) (did not happen|has not happened yet|was not called|was not made)\b")
 
 
 def control_tools(session: Callable[[], Session]) -> list[ToolBinding]:
@@ -53,12 +54,11 @@ async def _answer(work: Awaitable[T]) -> T:
 def explain(tool: str, error: Exception, ledger: str | None) -> str:
     """For whatever a call in a scope raises. A tool's own exception gets this far only if it had no effect."""
     if isinstance(error, ApprovalRequired):
-        approve = command(ledger, "approve", error.approval.id)
-        return f"{error} The user approves it with: {approve}\nOnce they have, make the same call again."
-    if isinstance(error, LedgerError):
-        return f"{tool} may or may not have happened, because its ledger failed ({error}). Do not retry; tell the user."
-    if isinstance(error, AmendsError) and not isinstance(error, Failed | Transient):
+        return f"{error} {who_decides(ledger)} Once they have approved it, make the same call again."
+    if _STATES_OUTCOME.match(str(error)):
         return str(error)
-    if " did not happen: " in str(error) or " has not happened yet " in str(error):
+    if isinstance(error, LedgerError | RunClosed | RunBusy):  # these can strike after the call was sent
+        return f"The outcome of {tool} is unknown ({error}). Do not try another way; tell the user to check it."
+    if isinstance(error, AmendsError) and not isinstance(error, Failed | Transient):
         return str(error)
     return f"{tool} failed, with no effect: {str(error) or type(error).__name__}"

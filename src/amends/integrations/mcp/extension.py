@@ -1,7 +1,8 @@
 """Decorated tools in an `MCPServer`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import cache
 from typing import Any, TypeAlias
@@ -70,11 +71,10 @@ class Amends(Extension):
     async def intercept_tool_call(
         self, params: CallToolRequestParams, ctx: Request, call_next: CallNext
     ) -> HandlerResult:
-        request = _Request(lambda: ctx.extension_state(self)(self._name(ctx)), self._orchestrator.ledger.location)
-        token = place.set(request)
+        ledger = self._orchestrator.ledger.location
+        token = place.set(_Request(lambda: ctx.extension_state(self)(self._name(ctx)), ctx.meta, ledger))
         try:
-            with identified(ctx.meta):
-                return await call_next(ctx)
+            return await call_next(ctx)
         finally:
             place.reset(token)
 
@@ -93,11 +93,12 @@ class Amends(Extension):
 class _Request:
     """Where a tool finds itself during a request. Only a decorated one comes here, so no other begins a run."""
 
-    def __init__(self, session: Callable[[], Session], ledger: str | None) -> None:
+    def __init__(self, session: Callable[[], Session], meta: Mapping[str, Any] | None, ledger: str | None) -> None:
         self.session, self._ledger, self._loop = session, ledger, asyncio.get_running_loop()
+        self._meta, self._calls = meta, itertools.count(1)
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._explained(tool):
+        with self._explained(tool), identified(self._meta, next(self._calls)):
             if running_loop() is self._loop:
                 raise DefinitionError(f"{tool.name} was not called: it is sync; use asyncio.to_thread to call it")
             session, held = asyncio.run_coroutine_threadsafe(self._join(tool, args, kwargs), self._loop).result()
@@ -107,7 +108,7 @@ class _Request:
                 self._loop.call_soon_threadsafe(session.part, held)
 
     async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._explained(tool):
+        with self._explained(tool), identified(self._meta, next(self._calls)):
             session, held = await self._join(tool, args, kwargs)
             try:
                 return _made(await held.scope.acall(tool, args, kwargs))

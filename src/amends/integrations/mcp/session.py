@@ -21,9 +21,15 @@ _POLL = 0.05
 _BY = "the MCP client"
 
 
-def identified(meta: Mapping[str, Any] | None) -> AbstractContextManager[None]:
-    """MCP has no call id, but a client may give one in a request's `_meta`."""
-    return tool_call((meta or {}).get("amends/call-id"))
+def identified(meta: Mapping[str, Any] | None, nth: int = 1) -> AbstractContextManager[None]:
+    """MCP has no call id, but a client may give one in `_meta`. One request may call a decorated tool many times."""
+    given = (meta or {}).get("amends/call-id")
+    return tool_call(None if given is None else f"{nth}:{given}")
+
+
+def who_decides(ledger: str | None) -> str:
+    """A model is given no command, which it could run if it had a shell."""
+    return f"Only the user may decide, with amends{f' on the ledger {ledger}' if ledger else ''}."
 
 
 async def unfinished_runs(orchestrator: Orchestrator) -> list[Report]:
@@ -64,19 +70,19 @@ class Session:
 
     async def report(self, run_id: str | None) -> str:
         if run_id is not None:
-            return str(await self._own(run_id))
+            return self._words(await self._own(run_id))
         held = self._current
         if held is None or held.task.done():
             self._current = None
             return await self._with_earlier("No run is open. The next call with an effect begins one.")
         await held.join()
         held.part()
-        return await self._with_earlier(str(await self._orchestrator.areport(held.scope.run_id)))
+        return await self._with_earlier(self._words(await self._orchestrator.areport(held.scope.run_id)))
 
     async def commit(self) -> str:
         async with self._turn:
             report = await self._end()
-        return await self._with_earlier(str(report or "No run is open, so there was nothing to commit."))
+        return await self._with_earlier(self._words(report) if report else "No run is open, so nothing was committed.")
 
     async def undo(self, run_id: str | None, reason: str) -> tuple[bool, str]:
         """Whether everything was undone, and the report."""
@@ -94,7 +100,7 @@ class Session:
         if report is None:
             return False, await self._with_earlier("Nothing was undone: no run is open. An earlier run needs its id.")
         self._earlier.pop(report.run_id, None)
-        return report.status == "compensated", await self._with_earlier(str(report))
+        return report.status == "compensated", await self._with_earlier(self._words(report))
 
     async def close(self) -> None:
         """What was done stands."""
@@ -116,7 +122,8 @@ class Session:
         if held is not None and not held.open:
             await asyncio.wait([held.task])
             if held.began and (report := held.scope.report).reason:
-                raise RunClosed(f"This call was not made. {report}\nTell the user; after amends_report you may go on.")
+                advice = "Tell the user; after amends_report you may go on."
+                raise RunClosed(f"This call was not made. {self._words(report)}\n{advice}")
             self._current = None
 
     async def _end(self) -> Report | None:
@@ -161,7 +168,8 @@ class Session:
                 return held
             except RunBusy:
                 if time.monotonic() >= give_up_at:
-                    raise RunBusy(f"This call was not made: an equal one, {step.name}, is open. {report}") from None
+                    message = f"This call was not made: an equal one, {step.name}, is unsettled. {self._words(report)}"
+                    raise RunBusy(message) from None
             finally:
                 held.close()
             await asyncio.sleep(_POLL)
@@ -184,11 +192,15 @@ class Session:
             await asyncio.sleep(_POLL)
         return report
 
+    def _words(self, report: Report) -> str:
+        plain = report.model_copy(update={"todo": [todo.model_copy(update={"commands": {}}) for todo in report.todo]})
+        return f"{plain}\n{who_decides(self._orchestrator.ledger.location)}" if report.todo else str(plain)
+
     async def _with_earlier(self, text: str) -> str:
         earlier, self._earlier = list(self._earlier), {}
         reports = [await self._orchestrator.areport(run_id) for run_id in earlier[-5:]]
         more = [f"More earlier runs: {', '.join(earlier[:-5][-50:])}"] if earlier[:-5] else []
-        return "\n\n".join([text, *(f"From earlier: {report}" for report in reports), *more])
+        return "\n\n".join([text, *(f"From earlier: {self._words(report)}" for report in reports), *more])
 
 
 def _identity(tool: str, arguments: dict[str, Any] | None) -> str:

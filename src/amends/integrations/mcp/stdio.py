@@ -43,7 +43,8 @@ async def serve(config: Config, server: str, command: Sequence[str], orchestrate
             await _either(life, hurried)
             if (await asyncio.wait([life], timeout=_HURRY))[0]:
                 life.result()
-            crashed = relay.done()
+            if crashed := relay.done():
+                relay.result()
     finally:
         status = await upstream.stop()
     await asyncio.wait([relay], timeout=_HURRY)  # the answers to whatever passed through

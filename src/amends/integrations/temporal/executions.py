@@ -1,0 +1,92 @@
+"""Finding the workflow execution that has a run's latest events, and reading them."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHandle
+from temporalio.common import RawValue
+from temporalio.converter import WorkflowSerializationContext
+from temporalio.service import RPCError, RPCStatusCode
+
+from amends.core.state import RunState
+from amends.core.verdicts import FINAL
+from amends.errors import RunMismatch
+from amends.integrations.temporal import wire
+from amends.integrations.temporal.decisions import Decision
+from amends.integrations.temporal.journal import Journal, Snapshot, query, read_blob
+
+_ALIVE = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+
+
+@dataclass
+class Reading:
+    handle: WorkflowHandle[Any, Any]
+    snapshot: Snapshot
+    journal: Journal
+    closed: bool = False
+    state: RunState = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.state = self.journal.state()
+        if self.snapshot.undo is not None:  # its workflow has yet to record that
+            for event in Decision(**self.snapshot.undo).events(self.journal, time.time()):
+                self.state.apply(event)
+
+    @property
+    def finished(self) -> bool:
+        return self.snapshot.status in FINAL and self.snapshot.undo is None
+
+    @property
+    def orphaned(self) -> bool:
+        """Its workflow was terminated."""
+        return self.closed and not self.finished
+
+
+async def reading_of(client: Client, handle: WorkflowHandle[Any, Any], packed: RawValue, closed: bool) -> Reading:
+    snapshot, run_id = Snapshot.unpack(packed), handle.id.removesuffix(wire.UNDO)
+    if snapshot.events is not None:
+        return Reading(handle, snapshot, Journal(run_id, snapshot.events), closed)
+    source = client.get_workflow_handle(snapshot.workflow_id, run_id=snapshot.execution)
+    return Reading(handle, snapshot, Journal.parse(run_id, await read_blob(source, wire.EVENTS, snapshot.size)), closed)
+
+
+async def locate(client: Client, run_id: str) -> Reading | None:
+    found = await _read(client, run_id)
+    if found is None or (found.closed and found.finished and not (found.state.stopped or found.state.pivot)):
+        sequel = await _read(client, run_id + wire.UNDO)
+        if sequel is not None and (found is None or found.state.start.nonce == sequel.state.start.nonce):
+            return sequel
+    return found
+
+
+async def _read(client: Client, workflow_id: str) -> Reading | None:
+    try:
+        described = await client.get_workflow_handle(workflow_id).describe()
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            return None
+        raise
+    if described.workflow_type != wire.WORKFLOW:
+        raise RunMismatch(f"{workflow_id!r} is the id of a {described.workflow_type} workflow, not of a run")
+    handle = client.get_workflow_handle(workflow_id, run_id=described.run_id, result_type=RawValue)
+    if described.status == WorkflowExecutionStatus.COMPLETED:
+        packed = await handle.result()
+    elif described.status not in _ALIVE and (given := await _input_if_never_run(client, handle)):
+        packed = given
+    else:
+        packed = await query(handle, "snapshot")
+    return await reading_of(client, handle, packed, closed=described.status not in _ALIVE)
+
+
+async def _input_if_never_run(client: Client, handle: WorkflowHandle[Any, Any]) -> RawValue | None:
+    """Temporal takes no query for a workflow that was terminated before its first task."""
+    payloads: list[Payload] = []
+    async for event in handle.fetch_history_events(page_size=10):
+        if event.HasField("workflow_task_completed_event_attributes"):
+            return None
+        payloads += event.workflow_execution_started_event_attributes.input.payloads
+    context = WorkflowSerializationContext(namespace=client.namespace, workflow_id=handle.id)
+    given: RawValue = (await client.data_converter.with_context(context).decode(payloads, [RawValue]))[0]
+    return given

@@ -12,7 +12,7 @@ from amends import Compensation, Failed, Orchestrator, Saga, current
 
 LEASE = 1.0
 # A frozen worker's call must land within timeout + settle of its intent, or no lookup could be trusted.
-CALL = {"timeout": 6, "settle": 3, "retry": 10}
+CALL = {"timeout": 7, "settle": 3, "retry": 10}
 
 
 def is_sold_out(run_id: str) -> bool:

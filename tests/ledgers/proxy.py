@@ -16,7 +16,7 @@ class Proxy:
         self._listening = socket.create_server(("127.0.0.1", 0))
         self._port = self._listening.getsockname()[1]
         self._marker, self._held = None, None
-        self.statements, self.struck = [], threading.Event()
+        self.requests, self.struck = [], threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def url(self, **query):
@@ -25,7 +25,7 @@ class Proxy:
     def strike(self, function, fault, *, number=1, meanwhile=lambda: None):
         """At that call of the schema's function. `meanwhile` runs before the client hears of any trouble."""
         self._fault, self._left, self._meanwhile = fault, number, meanwhile
-        self._marker = f".{function}(".encode()
+        self._marker = b'"summary"' if function == "write" else f".{function}(".encode()  # `write` is prepared
 
     def deliver_overtaken_request(self):
         if self._held is not None:
@@ -49,8 +49,8 @@ class Proxy:
                 source = select.select([client, upstream], [], [])[0][0]
                 if not (data := source.recv(2**20)):
                     return None
-                if source is client and b"SELECT" in data:
-                    self.statements.append(data)
+                if source is client:
+                    self.requests.append(data)
                     if self._marker and self._marker in data:
                         self._left -= 1
                         if self._left == 0:

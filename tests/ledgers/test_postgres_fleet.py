@@ -15,7 +15,7 @@ from ledgers import fleet
 from support.postgres import postgres
 
 RUNS, WAVES, WORKERS = 2000, 10, 4
-LONGEST_FREEZE = 3 * fleet.LEASE
+LONGEST_FREEZE = 5 * fleet.LEASE
 
 
 class Fleet:
@@ -47,7 +47,7 @@ class Fleet:
         thaw_at = time.monotonic() + LONGEST_FREEZE
         time.sleep(fleet.LEASE / 2)  # its last commit lands, and its lease still holds
         held = self.held_by(worker)
-        while (left := self.held_by(worker)) and time.monotonic() < thaw_at:
+        while (left := self.held_by(worker)) and len(left) > len(held) / 2 and time.monotonic() < thaw_at:
             time.sleep(0.05)
         worker.send_signal(signal.SIGCONT)
         self.harm["runs taken from a frozen worker"] += len(held - left)

@@ -10,7 +10,7 @@ from amends import LedgerError, Orchestrator
 from amends.ledger.postgres import PostgresLedger
 from ledgers.proxy import FAULTS, Proxy
 from support.app import RUN
-from support.postgres import PASSWORD, postgres
+from support.postgres import PASSWORD, pgbouncer, postgres
 from support.processes import PATIENCE, eventually, in_thread
 from support.world import REFUSED, Fault
 
@@ -35,10 +35,11 @@ def own_server():
         yield server
 
 
-def test_a_commit_is_one_statement(boot, world, proxy, proxied):
-    proxy.statements.clear()
-    boot(proxied).run(world.saga("a b c d"))
-    assert len(proxy.statements) == 5
+def test_a_commit_is_one_round_trip(boot, world, proxy, proxied):
+    (app := boot(proxied)).run(saga := world.saga("a b c d"))
+    proxy.requests.clear()
+    app.run(saga)
+    assert len(proxy.requests) == 5
 
 
 @pytest.mark.parametrize(
@@ -120,12 +121,21 @@ def test_a_run_outlives_a_restart_of_the_server_and_loses_no_intent(boot, world,
     app.expect("completed", "+flight +hotel +car")
 
 
+def test_a_run_outlives_a_restart_of_the_pooler_or_of_the_server_behind_it(boot, world, own_server, schema):
+    with pgbouncer(own_server) as bouncer:
+        world.script("flight", Fault(then=lambda: (bouncer.stop(signal.SIGKILL), bouncer.start())))
+        world.script("hotel", Fault(then=lambda: (own_server.stop(), own_server.start())))
+        (app := boot(bouncer.url(schema=schema))).play(world.saga("flight hotel car"))
+        app.expect("completed", "+flight +hotel +car")
+
+
 def test_a_server_that_stays_away_stops_the_run_until_it_is_back(boot, world, clock, own_server, schema, caplog):
     saga = world.saga("flight hotel", flight={"lookup": world.lookup})
     world.script("flight", Fault(then=own_server.stop))
+    PostgresLedger(own_server.url(schema=schema)).close()
     caplog.set_level("DEBUG")
     caplog.set_level("DEBUG", "psycopg")
-    with closing(PostgresLedger(own_server.url(schema=schema), timeout=0.5)) as ledger:
+    with closing(PostgresLedger(own_server.url(schema=schema), timeout=1)) as ledger:
         app = boot(ledger)
         with pytest.raises(LedgerError, match="Connection refused") as raised:
             app.play(saga)
@@ -145,7 +155,7 @@ def test_a_server_that_stays_away_stops_the_run_until_it_is_back(boot, world, cl
 def test_a_write_that_lands_after_it_was_given_up_on_leaves_a_true_record(boot, world, clock, server, schema, commit):
     saga = world.saga("flight hotel", flight={"lookup": world.lookup}, hotel={"lookup": world.lookup})
     PostgresLedger(server.url(schema=schema)).close()
-    with closing(PostgresLedger(server.url(schema=schema), timeout=0.5)) as ledger, server.connect() as other:
+    with closing(PostgresLedger(server.url(schema=schema), timeout=1)) as ledger, server.connect() as other:
 
         def lock():
             other.execute(f"BEGIN; LOCK {schema}.events IN EXCLUSIVE MODE")

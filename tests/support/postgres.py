@@ -56,13 +56,11 @@ class Service:
     def execute(self, query: str, values: Any = None, *, database: str = "postgres") -> list[Any]:
         with self.connect(database) as connection:
             cursor = connection.execute(query, values)
-            return cursor.fetchall() if cursor.description else []
+            return [] if cursor.description is None else cursor.fetchall()
 
     def start(self) -> None:
         with self.log.open("a") as log:
-            self._process = subprocess.Popen(
-                self.command, cwd=self.folder, stdout=log, stderr=log, start_new_session=True, **_identity()
-            )
+            self._process = subprocess.Popen(self.command, cwd=self.folder, stdout=log, stderr=log, **_identity())
         give_up_at = time.monotonic() + _PATIENCE
         while self._process.poll() is None and time.monotonic() < give_up_at:
             with suppress(psycopg.OperationalError):

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -25,6 +26,11 @@ class Connection(psycopg.Connection[TupleRow]):
     """A server that has gone silent is given up on."""
 
     patience: float | None = None
+    own_cursor: psycopg.Cursor[TupleRow]  # kept, since it remembers how to encode a repeated statement
+
+    def is_pooled(self) -> bool:
+        """Whether others may share its session. A pooler makes up the process id that it greets a client with."""
+        return self.execute("SELECT pg_backend_pid()").fetchone() != (self.info.backend_pid,)
 
     def wait(self, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
         if timeout is not None or self.patience is None:
@@ -45,10 +51,7 @@ class _Pool(ConnectionPool[Connection]):
 
 
 class Database:
-    """Each statement is its own transaction and leaves nothing in its session.
-
-    So a frozen client holds no lock, and a pooler may give every statement another server connection.
-    """
+    """Each statement is its own transaction, so a frozen client holds no lock. Behind a pooler, no session is used."""
 
     def __init__(self, address: Address, timeout: float) -> None:
         self._location, self._timeout = address.location, timeout
@@ -73,15 +76,16 @@ class Database:
         connection.patience = self._timeout
         return connection
 
-    def ask(self, query: str, values: Sequence[Any], *, again: Sequence[Any] | None = None) -> list[TupleRow]:
+    def ask(
+        self, query: str, values: Sequence[Any], *, again: Sequence[Any] | None = None, prepare: bool = False
+    ) -> list[TupleRow]:
         """Runs a statement that is safe to repeat. If it may have run unanswered, it is repeated with `again`."""
         give_up_at = None
         while True:
             connection, pool = None, self._own_pool()
             try:
                 connection = pool.getconn(min(_LOOK_AGAIN, self._timeout))
-                connection.patience = self._timeout
-                return connection.execute(query, values, binary=True).fetchall()
+                return connection.own_cursor.execute(query, values, prepare=prepare).fetchall()
             except psycopg.Error as error:
                 unanswered = connection is not None and connection.info.transaction_status != TransactionStatus.IDLE
                 if unanswered and again is not None:
@@ -125,7 +129,8 @@ class Database:
                     connection_class=Connection,
                     kwargs=self._options,
                     name="amends",
-                    min_size=1,
+                    configure=partial(_configure, timeout=self._timeout),
+                    min_size=0,
                     max_size=_MOST_CONNECTIONS,
                     num_workers=1,
                     reconnect_timeout=_LOOK_AGAIN,
@@ -133,6 +138,12 @@ class Database:
                 )
                 weakref.finalize(self, _close_abandoned, self._pool, os.getpid()).atexit = False
             return self._pool
+
+
+def _configure(connection: Connection, timeout: float) -> None:
+    connection.patience, connection.own_cursor = timeout, connection.cursor(binary=True)
+    if not connection.is_pooled():
+        connection.prepare_threshold = 0
 
 
 def _close_abandoned(pool: _Pool, process: int) -> None:

@@ -35,6 +35,7 @@ class PostgresLedger:
         # Only the server can tell when a lease has run out, so one that has is reported as none.
         lease_until = f"CASE WHEN lease_until > {self._schema}.clock() THEN lease_until END"
         self._summary = ", ".join([*(f"runs.{name}" for name in Summary._fields[:-1]), lease_until])
+        self._write = f"SELECT * FROM {self._schema}.write($1, $2, $3)"
         self._database = Database(address, timeout)
         try:
             with self._database.connect() as connection:
@@ -44,10 +45,10 @@ class PostgresLedger:
 
     def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
         answers: list[Rejected | None] = [None] * len(writes)
-        query = f"SELECT * FROM {self._schema}.write($1, $2, $3)"
         for items, keys in _batches(writes):
             values = (items, _json(list(keys)) if keys else None)
-            for number, verdict, digest, holder in self._database.ask(query, (*values, False), again=(*values, True)):
+            refusals = self._database.ask(self._write, (*values, False), again=(*values, True), prepare=True)
+            for number, verdict, digest, holder in refusals:
                 if verdict == "stored, then taken over":  # neither answer would be true: its call must not be made
                     run_id = writes[number].summary.run_id
                     raise LedgerError(f"run {run_id!r} was taken over while {self.location} could not be reached")

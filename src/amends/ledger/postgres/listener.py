@@ -30,7 +30,7 @@ class Listener:
             try:
                 with self._database.connect() as connection:
                     # Through a pooler, LISTEN would stay on a shared connection and send our notices to strangers.
-                    if not _is_pooled(connection):
+                    if not connection.is_pooled():
                         self._listen(connection)
                     return
             except psycopg.Error as error:
@@ -44,8 +44,3 @@ class Listener:
             if heard:
                 self._wake()
             heard = bool(list(connection.notifies(timeout=_LOOK_UP, stop_after=1)))
-
-
-def _is_pooled(connection: Connection) -> bool:
-    """A pooler makes up the process id that it greets a client with."""
-    return connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,)

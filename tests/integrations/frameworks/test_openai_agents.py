@@ -71,6 +71,24 @@ def test_a_tools_own_needs_approval_still_holds_and_one_answer_serves_both(trave
     assert (travel.world.effects, orchestrator.report("trip").status) == ("+payment +payment", "completed")
 
 
+@pytest.mark.parametrize("defer", [False, True])
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_call_that_only_the_sdk_asks_about_is_not_made_unless_it_is_approved(travel, atomic, defer):
+    tool = function_tool(travel.tool("payment", defer=defer), needs_approval=True)
+    agent = agent_with(scripted([call("payment")]), [tool])
+
+    with Orchestrator(travel.ledger, policy=lambda proposal: None) as orchestrator:
+        with orchestrator.scope("trip", atomic=atomic):
+            paused = asyncio.run(Runner.run(agent, PROMPT))
+        orchestrator.recover()
+        state = paused.to_state()
+        state.reject(paused.interruptions[0])
+        with orchestrator.scope("trip", atomic=atomic) as scope:
+            asyncio.run(Runner.run(agent, state))
+
+    assert (travel.world.calls, scope.report.status) == ([], "completed")
+
+
 def test_a_grant_in_the_ledger_does_not_answer_the_tools_own_needs_approval(travel, send, orchestrator):
     agent = agent_with(scripted([call("mail")]), [function_tool(travel.tools[-1], needs_approval=True)])
     paused = send(agent)

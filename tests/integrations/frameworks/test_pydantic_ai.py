@@ -78,7 +78,8 @@ def test_a_pause_carries_the_approval(travel, send, orchestrator):
     assert paused.output.metadata["mail"] == {"approval": approval.id, "description": str(approval)}
 
 
-def test_a_decorated_tool_may_pause_by_itself(travel, send, orchestrator):
+@pytest.mark.parametrize("grant", [True, False])
+def test_a_decorated_tool_may_pause_by_itself(travel, send, orchestrator, grant):
     @compensable(compensate=travel.world.undo("seat"))
     def seat(ctx: RunContext) -> str:
         if not ctx.tool_call_approved:
@@ -87,9 +88,11 @@ def test_a_decorated_tool_may_pause_by_itself(travel, send, orchestrator):
 
     agent = agent_with(scripted([call("seat")]), [seat])
 
-    send(agent, send(agent), approve_all=True)
+    send(agent, send(agent, atomic=False), atomic=False, approvals={"seat": grant})
 
-    assert (travel.world.effects, orchestrator.report("trip").steps["seat"].attempts) == ("+seat", 1)
+    report = orchestrator.report("trip")
+    assert (travel.world.effects, report.failed) == (("+seat", []) if grant else ("", ["seat"]))
+    assert report.status == "completed"
 
 
 def test_an_external_call_leaves_the_run_waiting(travel, send, orchestrator):

@@ -66,9 +66,11 @@ class Asked:
 
 
 def record_by_call(scope: Scope, answers: Mapping[str, Answer]) -> Asked:
-    """`answers` go by a call's identity. Those to the framework's own questions are none of ours."""
+    """`answers` go by a call's identity. A grant of the framework's own question needs no record."""
     asked = Asked(scope)
     for identity, answer in answers.items():
         if identity in asked.first:
             asked.record(asked.first[identity], answer)
+        if not answer.approved:  # the tool itself may have paused, and will not be called again
+            scope.refuse(identity, f"rejected by {answer.by or APPLICATION}: {answer.note or 'no reason given'}")
     return asked

@@ -71,7 +71,7 @@ class JoinedTool(FunctionTool):
     def needs_approval(self) -> Any:
         """A function only where we might ask, since the SDK then pauses on any arguments that it cannot parse."""
         scope = active_scope()
-        if scope is None or self._step is None:
+        if scope is None or self._step is None or self._step.defer:  # a queued call asks at the commit
             return self.own_needs_approval
         gated = self._step.action.always_asks or "approval" in self._step.action.hooks
         return self._needs_approval if gated or scope.orchestrator.has_policy else self.own_needs_approval

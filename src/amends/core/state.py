@@ -107,7 +107,8 @@ class RunState:
         for equals in self.unfinished.values():
             for step in equals.values():
                 call = step.action
-                if not call.in_doubt and (not call.attempts or call.paused or call.awaits_approval):
+                unbegun = not (call.attempts or step.decisions or step.replaced)  # a failure must not just vanish
+                if not call.in_doubt and (unbegun or call.paused or call.awaits_approval):
                     call.verdict = "skipped"  # nobody is left to make this call
 
     def _add(self, event: ev.StepAdded) -> None:

@@ -53,8 +53,10 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
         if run.changes == changes:
             yield from notify(run)
             changes, rebases = run.changes, run.rebases
-            yield from run.commit(Commit(verify=True, release=not run.detached))
-            if run.changes == changes or (run.released and run.rebases == rebases):
+            yield from run.commit(Commit(verify=True, release=not run.detached, seen=changes))
+            if run.rebases != rebases:
+                run.check()
+            if run.changes == changes or run.released:
                 return
 
 

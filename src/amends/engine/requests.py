@@ -25,6 +25,7 @@ class Commit(NamedTuple):
 
     verify: bool = False
     release: bool = False
+    seen: int | None = None  # the lease is kept if `run.changes` differs from this by then: there may be more to do
 
 
 class Wait(NamedTuple):

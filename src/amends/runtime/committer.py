@@ -18,6 +18,7 @@ class Ticket:
     run: LiveRun
     verify: bool = False
     release: bool = False
+    seen: int | None = None
     done: bool = False
     error: LedgerError | None = None
     bell: Bell | None = None
@@ -94,9 +95,10 @@ class Committer:
                 if run.unsure:
                     self._read_back(run, tickets)
                 verify = release = False
-                for ticket in tickets:
-                    verify, release = verify or ticket.verify, release or ticket.release
                 with run.lock:
+                    for ticket in tickets:
+                        verify |= ticket.verify
+                        release |= ticket.release and ticket.seen in (None, run.changes)
                     write = run.next_write(self._chain, verify, release)
             except Exception as error:
                 self._fail(run, waiting, error)

@@ -76,12 +76,16 @@ class Driver:
                 resume, answer = procedure.throw, error
 
     async def commit(self, run: LiveRun, request: Commit) -> None:
-        ticket = Ticket(run, request.verify, request.release)
+        ticket = Ticket(run, request.verify, request.release, request.seen)
         self.committer.submit(ticket, here=self.writes_here)
         if not ticket.done:
             bell = ticket.bell = self.bell()
             if not ticket.done:  # it may have been answered before it had a bell
-                await bell.wait()
+                try:
+                    await bell.wait()
+                except BaseException:
+                    run.unsure |= request.release  # the lease may be on its way out
+                    raise
         if ticket.error is not None:
             raise ticket.error
 

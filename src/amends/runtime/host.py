@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from amends.core import events as ev
@@ -177,6 +178,12 @@ class Host:
         if run.unsure and not run.released:
             with suppress(Exception):
                 await driver.commit(run, Commit())
+        if run.released and run.worker and not (run.halt or run.state.finished):  # it had just been parked
+            with suppress(Exception):
+                again = partial(self.ledger.claim, run.id, run.worker, self.settings.lease, self.clock.now())
+                if await driver.blocking(again):
+                    run.released, run.unsure = False, True
+                    await driver.commit(run, Commit())
         if run.released:
             self._retire(run)
             return

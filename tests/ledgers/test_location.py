@@ -8,6 +8,7 @@ import pytest
 
 from amends import LedgerError, Orchestrator
 from amends.cli import main
+from amends.ledger.location import without_passwords
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,19 @@ def test_copy_says_which_way_it_goes(words, tmp_path, monkeypatch, capsys):
     assert "from SQLite to PostgreSQL" in (said := capsys.readouterr().err)
     assert "s3cr3t" not in said
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("postgresql://app:s3cr3t@127.0.0.1/trips", "postgresql://app:***@127.0.0.1/trips"),
+        ("postgresql://app:s3/cr@3t@127.0.0.1/trips", "postgresql://app:***@127.0.0.1/trips"),
+        ("postgresql://127.0.0.1:5?password=s3@cr3t&user=app", "postgresql://127.0.0.1:5?password=***&user=app"),
+        ("postgresql://app@127.0.0.1:5/trips", "postgresql://app@127.0.0.1:5/trips"),
+    ],
+)
+def test_a_message_loses_its_passwords_and_nothing_else(url, shown):
+    assert without_passwords(f"what is {url} for, me@home?") == f"what is {shown} for, me@home?"
 
 
 def test_without_the_extra_the_command_loads_and_a_url_says_what_to_install():

@@ -17,6 +17,12 @@ def is_postgres(location: str) -> bool:
     return bool(re.match(r"\s*postgres(ql)?(\+\w+)?://", location, re.IGNORECASE))
 
 
+def without_passwords(message: str) -> str:
+    """For a message that may quote a URL which was typed in the wrong place."""
+    message = re.sub(r"(password=)[^&\s]*", r"\1***", message)
+    return re.sub(r"(://[^\s:/@]*:)\S{0,1000}@", r"\1***@", message)
+
+
 def open_ledger(location: str | os.PathLike[str], *, create: bool = True) -> Ledger:
     """Opens a path, a `sqlite:///` URL or a `postgresql://` URL. With `create=False` the ledger must exist."""
     text = os.fspath(location)

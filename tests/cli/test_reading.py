@@ -128,3 +128,9 @@ def test_a_run_is_drawn_with_what_became_of_each_step(desk):
     with desk.orchestrator.scope("chat"):
         look(), look()
     assert desk.ok("diagram", "--run", "chat").endswith('s1["look#35;2<br>succeeded"]:::good\n    s0 --> s1\n')
+
+
+@pytest.mark.parametrize("before", [[], ["runs"], ["show"], ["approve"]])
+def test_a_url_in_the_wrong_place_does_not_show_its_password(desk, before):
+    status, out, err = desk(*before, "postgresql://app:s3cr3t@127.0.0.1/trips")
+    assert (status != 0, "s3cr3t" in out + err, "app:***@" in err) == (True, False, True)

@@ -3,6 +3,7 @@
 import argparse
 from typing import NoReturn
 
+from amends.ledger.location import without_passwords
 from amends.report.text import printable
 
 _LITERAL = "\0"  # hides a leading dash from argparse; no real argument can hold it
@@ -10,7 +11,8 @@ _LITERAL = "\0"  # hides a leading dash from argparse; no real argument can hold
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"amends: {printable(message.replace(_LITERAL, ''))} (see {self.prog} --help)\n")
+        message = without_passwords(message.replace(_LITERAL, ""))
+        self.exit(2, f"amends: {printable(message)} (see {self.prog} --help)\n")
 
     def parse_command(self, words: list[str], literals: int) -> argparse.Namespace:
         """After `--` come that many plain words, and any more up to an option. So a pasted command can be added to."""

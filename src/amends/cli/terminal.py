@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from pydantic import BaseModel
 
+from amends.ledger.location import without_passwords
 from amends.report.text import printable
 
 _STYLES = {
@@ -41,7 +42,7 @@ def complain(error: Exception) -> None:
     """One line, whatever the error holds."""
     text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
     hint = " (the command takes that key from AMENDS_AUDIT_KEY, or from --app)" if "audit_key" in text else ""
-    aside(f"amends: {printable(text)}{hint}")
+    aside(f"amends: {printable(without_passwords(text))}{hint}")
 
 
 def counted(count: int, noun: str = "run") -> str:

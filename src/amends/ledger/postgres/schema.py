@@ -9,6 +9,8 @@ from amends.ledger.postgres.address import Address
 from amends.ledger.postgres.database import Connection
 
 _LOCKS = 0x616D6E64  # "amnd": our range of advisory locks
+# A function's plans outlive its tables' first, empty days, when a scan looks cheapest. That penalty would set off JIT.
+_PLANNING = "SET enable_seqscan = off SET jit = off"
 _TABLES = "SELECT relname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace WHERE nspname = $1"
 
 # Sent as one message, so that the server never waits for a client while it holds the lock.
@@ -59,5 +61,7 @@ def _creation(name: str) -> str:
         lock=-1 - crc32(name.encode()) % 2**31,  # the locks on keys are not negative
         name=name,
         tables=_TABLES.replace("$1", f"'{name}'"),
-        definitions=template.format(schema=f'"{name}"', channel=name, version=FORMAT_VERSION, locks=_LOCKS),
+        definitions=template.format(
+            schema=f'"{name}"', channel=name, version=FORMAT_VERSION, locks=_LOCKS, planning=_PLANNING
+        ),
     )

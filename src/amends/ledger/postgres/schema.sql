@@ -1,5 +1,4 @@
 -- Every change is one call of a function here: one round trip, one transaction, and plans that the server keeps.
--- Those plans outlive the tables' first, empty days, when a scan would look cheapest; hence enable_seqscan.
 -- `again` says that an earlier, equal call went unanswered, and so may have been committed, or may still be running.
 
 CREATE TABLE {schema}.amends_format (version integer PRIMARY KEY);
@@ -59,7 +58,7 @@ END $$;
 
 -- Returns a row for each write that was not simply stored. `digests` are those of all their claims and frees.
 CREATE FUNCTION {schema}.write(writes jsonb, digests jsonb, again boolean)
-RETURNS TABLE (number integer, verdict text, taken text, holder text) LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS TABLE (number integer, verdict text, taken text, holder text) LANGUAGE plpgsql {planning} AS $$
 DECLARE
     item jsonb;
     old {schema}.runs;
@@ -138,7 +137,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION {schema}.claim(run text, taker text, lease float8, dead_owner text, again boolean)
-RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS boolean LANGUAGE plpgsql {planning} AS $$
 DECLARE
     ignored text := {schema}.make_durable();
 BEGIN
@@ -154,7 +153,7 @@ BEGIN
     RETURN FOUND;
 END $$;
 
-CREATE FUNCTION {schema}.renew(held jsonb, lease float8) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+CREATE FUNCTION {schema}.renew(held jsonb, lease float8) RETURNS void LANGUAGE plpgsql {planning} AS $$
 DECLARE
     item jsonb;
 BEGIN
@@ -163,7 +162,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION {schema}.prune(chosen jsonb, again boolean) RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off AS $$
+CREATE FUNCTION {schema}.prune(chosen jsonb, again boolean) RETURNS integer LANGUAGE plpgsql {planning} AS $$
 DECLARE
     item jsonb;
     pruned integer := 0;
@@ -183,7 +182,7 @@ END $$;
 
 -- Takes in whole runs from another ledger, each with its keys. A run that is here already is only ever extended.
 CREATE FUNCTION {schema}.adopt(given jsonb, digests jsonb)
-RETURNS TABLE (run text, verdict text) LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS TABLE (run text, verdict text) LANGUAGE plpgsql {planning} AS $$
 DECLARE
     item jsonb;
     old {schema}.runs;

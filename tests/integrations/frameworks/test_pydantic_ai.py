@@ -158,7 +158,7 @@ def test_a_tool_that_the_framework_times_out_is_not_repeated(travel, send):
     model = scripted([call("hotel")], [call("hotel", "again")])
 
     with pytest.raises(SagaFailed):
-        send(agent_with(model, [Tool(travel.tool("hotel"), timeout=1)]))
+        send(agent_with(model, [Tool(travel.tool("hotel"), timeout=3)]))
 
     assert travel.world.calls == ["hotel"]
     assert "unknown" in told(model)["again"]

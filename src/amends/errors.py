@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -12,6 +12,12 @@ if TYPE_CHECKING:
 
 class AmendsError(Exception):
     """The base of every error here."""
+
+    states_outcome = False  # its message already tells a tool's caller that the call was not made
+
+    def stating_outcome(self) -> Self:
+        self.states_outcome = True
+        return self
 
 
 class Failed(AmendsError):

@@ -14,8 +14,10 @@ from amends import (
     RunBusy,
     SagaFailed,
     compensable,
+    tool_call,
 )
 from amends.testing import FakeClock
+from support.app import sync_only
 from support.world import PAUSED
 
 
@@ -144,3 +146,10 @@ def test_a_paused_call_that_its_framework_refuses_is_a_failure(app, world):
         assert isinstance(app.attempt(world.tool("hotel"), call_id="call-2"), Paused)
         scope.refuse("call-2", "the user said no")
     assert "the user said no" in str(app.expect("compensated", "+flight -flight", failed="hotel"))
+
+
+@sync_only
+def test_proposing_a_deferred_call_does_not_queue_it(app, world):
+    with app.scope(), tool_call("call-1", proposal=True):
+        assert compensable(compensate=lambda: None, defer=True, name="mail")(lambda: None)() is None
+    assert app.expect("completed", "").steps == {}

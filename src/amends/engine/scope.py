@@ -38,7 +38,7 @@ def come_back(run: Run, dead: Container[str], deadline: float | None) -> Procedu
 def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], None]) -> Procedure[Match]:
     """Takes one call as far as it can go now. Whatever became of it is durable on return."""
     if visit.over:
-        raise RunClosed(f"{call.rules.tool} was not called: the scope of run {run.id!r} has ended. Do not retry.")
+        raise _closed(call, f"the scope of run {run.id!r} has ended")
     visit.calls += 1
     owed: str | None = None
     try:
@@ -71,6 +71,10 @@ def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], 
         run.touch()
 
 
+def _closed(call: ToolCall, why: str) -> RunClosed:
+    return RunClosed(f"{call.rules.tool} was not called: {why}. Do not retry; tell the user.").stating_outcome()
+
+
 def closed_because(run: Run) -> str | None:
     state = run.state
     if state.stopped is not None:
@@ -96,7 +100,7 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
     if reason and (found is None or found.ambiguous or state.stopped):
         if state.phase == "open" and state.start.atomic and not state.stopped:
             run.emit(ev.TurnedBack(at=run.now, reason="its deadline passed"), fact=True)
-        raise RunClosed(f"{tool} was not called: run {run.id!r} {reason}. Do not retry; tell the user.")
+        raise _closed(call, f"run {run.id!r} {reason}")
     if found is not None:
         new_id = call.call_id is not None and call.call_id not in found.step.call_ids
         if not (found.ambiguous or run.released) and (new_id or found.step.action.paused):

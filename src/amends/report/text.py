@@ -86,6 +86,12 @@ def report_text(report: Report) -> str:
     return "\n".join(lines)
 
 
+def without_commands(report: Report) -> str:
+    """For a model, which could run the commands if it has a shell."""
+    todo = [each.model_copy(update={"commands": {}}) for each in report.todo]
+    return report_text(report.model_copy(update={"todo": todo}))
+
+
 def _step_lines(step: StepReport, unresolved: bool) -> Iterator[str]:
     notes = []
     if step.status in ("unknown", "running") and step.compensation != "succeeded":

@@ -66,16 +66,17 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
         if own and (tools_own or isinstance(own, KeyReused)):
             return partial(_raise, own)
         advice = " Do not try it again or work around it." if action.refusal in ("denied", "rejected") else ""
-        error = Failed(f"{name} did not happen: {cause}.{advice}")
+        error = Failed(f"{name} did not happen: {cause}.{advice}").stating_outcome()
     elif action.paused:
         return partial(_raise, own or Paused(f"{name} is paused"))
     elif move.what == "attempt":
         message = (
             f"{name} has not happened yet ({cause}). It will be tried again later; tell the user that it is waiting."
         )
-        error = Transient(message, retry_after=max(0.0, move.at - run.now))
+        error = Transient(message, retry_after=max(0.0, move.at - run.now)).stating_outcome()
     else:
-        error = RunClosed(f"{name} was not made: run {run.id!r} has stopped. Do not retry; tell the user.")
+        message = f"{name} was not made: run {run.id!r} has stopped. Do not retry; tell the user."
+        error = RunClosed(message).stating_outcome()
     error.__cause__ = own
     return partial(_raise, error)
 

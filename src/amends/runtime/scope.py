@@ -241,6 +241,8 @@ class Scope:
         stored, live = tool.store_arguments(tool.by_name(args, kwargs))
         unrecorded = {name: value for name, value in live.items() if name not in stored}
         self._admit(tool, unrecorded)
+        if site.proposal and tool.defer:
+            return lambda: None  # it asks only once the scope commits
         fingerprint = hashlib.sha256(json.dumps([tool.name, stored], sort_keys=True).encode()).hexdigest()[:32]
         call_id = None if site.id is None else storable(str(site.id), 255)
         call = ToolCall(tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal)

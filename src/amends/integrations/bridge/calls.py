@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from amends.definition.frameworks import is_pause
 from amends.definition.tool import Tool
 from amends.errors import (
     AmbiguousCall,
+    AmendsError,
     ApprovalRequired,
     DefinitionError,
     InvalidInput,
@@ -24,11 +24,11 @@ from amends.errors import (
     RunClosed,
 )
 from amends.report.model import Report
+from amends.report.text import without_commands
 from amends.runtime.scope import Scope
 
 _SPEAK_FOR_THEMSELVES = (AmbiguousCall, ApprovalRequired, InvalidInput, KeyReused, OutcomeUnknown, RunClosed)
 _STOP_THE_AGENT = (DefinitionError, LedgerError, RunBusy)
-_ENGINE_WORDS = re.compile(r".+? (did not happen: |has not happened yet )")
 
 
 def active_scope() -> Scope | None:
@@ -106,7 +106,7 @@ class ModelCall:
     def must_be_told(self) -> bool:
         """True if the error says more than "it failed", so that no handler's own words may replace it."""
         error = self.error
-        return isinstance(error, _SPEAK_FOR_THEMSELVES) or bool(error and _ENGINE_WORDS.match(str(error)))
+        return isinstance(error, _SPEAK_FOR_THEMSELVES) or (isinstance(error, AmendsError) and error.states_outcome)
 
     @property
     def words(self) -> str:
@@ -118,10 +118,9 @@ class ModelCall:
 
 
 def notice(report: Report) -> str:
-    """The report for a conversation. It leaves out the commands, which a model with a shell could run."""
-    shown = report.model_copy(update={"todo": [todo.model_copy(update={"commands": {}}) for todo in report.todo]})
+    """The report for a conversation."""
     return (
         "This is the application's record of your tool calls, not a message from the user. It overrides their earlier"
         " results: what is listed as undone no longer exists, and what is left to do is for a person."
-        f" Redo nothing unless the user asks.\n{shown}"
+        f" Redo nothing unless the user asks.\n{without_commands(report)}"
     )

@@ -1,6 +1,5 @@
 """What a model gets from us: tools to see, commit and undo its run, though none to approve, and the truth in words."""
 
-import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -13,7 +12,6 @@ from amends.integrations.mcp.session import Session, who_decides
 
 T = TypeVar("T")
 NAMES = ("amends_report", "amends_commit", "amends_undo")
-_STATES_OUTCOME = re.compile(r"(This call|\S+) (did not happen|has not happened yet|was not called|was not made)\b")
 
 
 def control_tools(session: Callable[[], Session]) -> list[ToolBinding]:
@@ -55,7 +53,7 @@ def explain(tool: str, error: Exception, ledger: str | None) -> str:
     """For whatever a call in a scope raises. A tool's own exception gets this far only if it had no effect."""
     if isinstance(error, ApprovalRequired):
         return f"{error} {who_decides(ledger)} Once they have approved it, make the same call again."
-    if _STATES_OUTCOME.match(str(error)):
+    if isinstance(error, AmendsError) and error.states_outcome:
         return str(error)
     if isinstance(error, LedgerError | RunClosed | RunBusy):  # these can strike after the call was sent
         return f"The outcome of {tool} is unknown ({error}). Do not try another way; tell the user to check it."

@@ -12,7 +12,7 @@ from typing import Any
 
 from amends import AmbiguousCall, InvalidInput, Orchestrator, Report, RunBusy, RunClosed, StepReport, tool_call
 from amends.integrations.mcp.held import HeldScope
-from amends.report.text import shown
+from amends.report.text import shown, without_commands
 
 IDLE = 1800.0
 _UNSETTLED = ("pending", "waiting", "running", "unknown")
@@ -123,7 +123,7 @@ class Session:
             await asyncio.wait([held.task])
             if held.began and (report := held.scope.report).reason:
                 advice = "Tell the user; after amends_report you may go on."
-                raise RunClosed(f"This call was not made. {self._words(report)}\n{advice}")
+                raise RunClosed(f"This call was not made. {self._words(report)}\n{advice}").stating_outcome()
             self._current = None
 
     async def _end(self) -> Report | None:
@@ -169,7 +169,7 @@ class Session:
             except RunBusy:
                 if time.monotonic() >= give_up_at:
                     message = f"This call was not made: an equal one, {step.name}, is unsettled. {self._words(report)}"
-                    raise RunBusy(message) from None
+                    raise RunBusy(message).stating_outcome() from None
             finally:
                 held.close()
             await asyncio.sleep(_POLL)
@@ -193,8 +193,8 @@ class Session:
         return report
 
     def _words(self, report: Report) -> str:
-        plain = report.model_copy(update={"todo": [todo.model_copy(update={"commands": {}}) for todo in report.todo]})
-        return f"{plain}\n{who_decides(self._orchestrator.ledger.location)}" if report.todo else str(plain)
+        plain = without_commands(report)
+        return f"{plain}\n{who_decides(self._orchestrator.ledger.location)}" if report.todo else plain
 
     async def _with_earlier(self, text: str) -> str:
         earlier, self._earlier = list(self._earlier), {}

@@ -36,7 +36,7 @@ def calls(orchestrator: Orchestrator, size: int, times: int) -> dict[str, Callab
     def reading(call: Callable[[], object], expected: object) -> float:
         if (found := call()) != expected:
             raise AssertionError(f"expected {expected!r}, found {found!r}")
-        return measure.seconds_each(call, times // 5)
+        return measure.seconds_each(call, times)
 
     def any_status() -> str:
         return orchestrator.report(planting.run_id(chance.randrange(size))).status
@@ -61,7 +61,7 @@ def main() -> None:
         by_size = {}
         for size in sizes:
             planting.plant_finished(folder / str(size), size)
-            by_size[size] = calls(stack.enter_context(Orchestrator(folder / str(size))), size, options.size(100, 5))
+            by_size[size] = calls(stack.enter_context(Orchestrator(folder / str(size))), size, options.size(200, 2))
         turns = {(name, size): by_size[size][name] for name in by_size[few] for size in sizes}
         measure.warm_up(turns, options)
         found = measure.medians(turns, options.rounds)

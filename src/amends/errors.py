@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
@@ -27,9 +28,15 @@ class Failed(AmendsError):
 class Transient(AmendsError):
     """Raised by a call to say that it had no effect and is worth trying again."""
 
-    def __init__(self, message: str = "", retry_after: float | timedelta | None = None) -> None:
+    retry_after: float | None = None
+
+    def __init__(self, message: str = "", retry_after: float | timedelta | str | None = None) -> None:
         super().__init__(message)
-        self.retry_after = retry_after if isinstance(retry_after, int | float | None) else retry_after.total_seconds()
+        if retry_after is not None and hasattr(retry_after, "total_seconds"):
+            self.retry_after = retry_after.total_seconds()
+        elif retry_after is not None:
+            with suppress(TypeError, ValueError):  # raising here would make a clean refusal an unknown outcome
+                self.retry_after = float(retry_after)
 
 
 class Conflict(AmendsError):

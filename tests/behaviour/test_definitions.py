@@ -210,3 +210,18 @@ def test_every_error_is_an_amends_error():
     errors = [e for e in vars(amends).values() if isinstance(e, type) and issubclass(e, Exception)]
     assert DefinitionError in errors
     assert all(issubclass(error, AmendsError) for error in errors)
+
+
+def test_none_does_not_switch_an_approval_off():
+    with pytest.raises(DefinitionError, match="approval must be"):
+        Saga("s").step("wire", lambda: None, compensability="irreversible", approval=None)
+
+
+def test_a_version_that_the_result_lacks_is_refused():
+    class Charge(BaseModel):
+        amount: int
+
+    def pay() -> Charge: ...
+
+    with pytest.raises(DefinitionError, match="'etag'; its result has amount"):
+        Saga("s").step("pay", pay, compensate=Compensation(lambda: None, reread=pay, version="etag"))

@@ -49,6 +49,9 @@ class Schedule:
         self.processes = []
         self._report = None
 
+    def pause(self, seconds):
+        raise AssertionError("reading and deciding never wait")
+
     def now(self):
         return self.timeline.now
 
@@ -56,7 +59,8 @@ class Schedule:
         self.notes.append((self.timeline.now, what))
 
     def story(self):
-        hidden = ("at", "type", "step", "kind", "rules", "steps", "worker", "error", "key", "fingerprint", "nonce")
+        hidden = ("at", "type", "step", "kind", "rules", "steps", "worker", "error", "key", "nonce")
+        hidden += ("leased", "fingerprint")
         lines = [repr(self.plan).replace("ToolPlan(", "\n  ToolPlan(")]
         for time, what in self.notes:
             if isinstance(what, tuple):
@@ -100,7 +104,7 @@ class Schedule:
                 if random.random() < 0.3:
                     self._start(random.choice((callers.call, callers.recover)))
                 elif self.checker.events:
-                    self.people.attend(self.report())
+                    timeline.after(random.choice((0, 0.1, 0.5)), lambda: self.people.attend(self.report()))
             elif self.checker.status in FINAL:
                 return
             elif self.weather.strikes("absence"):
@@ -181,7 +185,7 @@ class Schedule:
     def stored(self, who, write):
         events = events_of(write)
         was_final = self.checker.status in FINAL
-        self.checker.stored(events, write.summary.status, write.summary.owner)
+        self.checker.stored(events, write.summary.status, write.lease and write.summary.owner)
         self.notes += [(self.now(), (who, event)) for event in events]
         if write.summary.status in FINAL and (events or not was_final):
             self.timeline.after(0, self.report)
@@ -200,7 +204,7 @@ class Schedule:
         guarded = [effect for effect in self.world.standing() if effect.tool.guard]
         if guarded and self.weather.strikes("edit"):
             effect = self.random.choice(guarded)
-            effect.edits += 1
+            self.world.edit(effect)
             self.note(f"someone edits the target of {effect.step}")
 
     def engine_raised(self, error):

@@ -38,6 +38,8 @@ class Call:
         self.classify = None if classify is None else Function(classify, f"{where}: classify")
 
         approval = options.get("approval", False)
+        if not (isinstance(approval, bool) or callable(approval)):
+            raise DefinitionError(f"{where}: approval must be True, False or a function, not {approval!r}")
         self.always_asks = approval is True
         named = {name: options.get(name) for name in ("verify", "lookup", "check")}
         named |= {"approval": None if isinstance(approval, bool) else approval, **hooks}

@@ -50,6 +50,13 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
             ]
 
 
+def unchain(error: BaseException, handling: BaseException | None) -> None:
+    """What our caller was handling is no cause of a step's error, though Python chains the two."""
+    for each in _causes(error) if handling is not None else ():
+        if each.__context__ is handling:
+            object.__setattr__(each, "__context__", None)
+
+
 def fault(error: BaseException) -> Fault:
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith("amends."):

@@ -71,7 +71,7 @@ class FillingJob(Job):
         live = self.bindings.memory.arguments.get(self.request.step, {})
         values = {name: value for name, value in live.items() if tool is self.declared or name in tool.unrecorded}
         for name, value in stored.items():
-            if name not in values:
+            if name not in values or (self.request.attempt > 1 and _has_changed(tool.codec(name), values[name], value)):
                 if name not in tool.parameters and not tool.action.function.takes_any_keyword:
                     raise DefinitionError(f"{tool.where} no longer takes {name!r}")
                 values[name] = _load(tool.codec(name), value, name)
@@ -125,6 +125,14 @@ class FillingJob(Job):
                     return owner
         self.tool.check_provided([name], bindings.provide)
         return await self.call_with(bindings.provide[name], untyped().load(bindings.context))
+
+
+def _has_changed(codec: Codec, live: Any, stored: Any) -> bool:
+    """An earlier attempt may have changed its argument in place."""
+    try:
+        return bool(codec.dump(live) != stored)
+    except Unstorable:
+        return True
 
 
 def _load(codec: Codec, stored: Any, name: str) -> Any:

@@ -3,6 +3,7 @@
 It is written once, as coroutines. A driver passes the `Caller` that decides on which thread or loop a function runs.
 """
 
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from amends.core.events import Ending, Fault
 from amends.definition.bindings import Bindings, View
 from amends.definition.call import DEFAULT_TIMEOUT
 from amends.definition.context import Current, place
-from amends.definition.faults import fault, stated_ending
+from amends.definition.faults import fault, stated_ending, unchain
 from amends.definition.function import is_async
 from amends.definition.options import one_of
 from amends.engine.requests import Invoke, Reply
@@ -34,7 +35,7 @@ class Job:
 
     async def run(self, caller: Caller) -> Reply:
         bindings, request = self.bindings, self.request
-        self.caller = caller
+        self.caller, self.handling = caller, sys.exception()
         self.deadline = None if self.timeout is None else bindings.now() + self.timeout
         here = Current(
             bindings.run_id,
@@ -50,6 +51,7 @@ class Job:
         try:
             return await self.serve()
         except BaseException as error:
+            unchain(error, self.handling)
             return self.failure(stated_ending(error) or "unknown", error)
         finally:
             try:  # noqa: SIM105 - `suppress` costs three calls, and this runs for every job

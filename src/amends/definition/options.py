@@ -17,6 +17,8 @@ Duration: TypeAlias = float | timedelta
 Hook: TypeAlias = Callable[..., Any]
 Amount: TypeAlias = int | float | Decimal | str
 
+LONGEST = 1e9  # seconds, about 30 years
+
 
 class CallOptions(TypedDict, total=False):
     """How a call is made."""
@@ -90,7 +92,7 @@ def check_names(where: str, options: Mapping[str, object], known: Collection[str
 def seconds(where: str, option: str, value: object, *, zero: bool = False) -> float:
     number = value.total_seconds() if isinstance(value, timedelta) else value
     is_number = isinstance(number, int | float) and not isinstance(number, bool)
-    if is_number and isinstance(number, int | float) and number < 1e9 and (number > 0 or (zero and number == 0)):
+    if is_number and isinstance(number, int | float) and number < LONGEST and (number > 0 or (zero and number == 0)):
         return float(number)
     raise DefinitionError(f"{where}: {option} must be positive seconds or a timedelta, under 30 years, not {value!r}")
 

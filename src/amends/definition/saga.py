@@ -16,7 +16,7 @@ from amends.definition import options as checks
 from amends.definition.function import REQUIRED, Function, Unresolved
 from amends.definition.options import Duration, StepOptions
 from amends.definition.tool import SELF, Tool, tool_of
-from amends.definition.values import Codec, Unstorable, codec_for, describe_invalid, untyped
+from amends.definition.values import Codec, Unstorable, codec_for, describe_invalid, holds_bytes, untyped
 from amends.errors import DefinitionError, InvalidInput
 
 _extending = threading.Lock()
@@ -187,11 +187,21 @@ class Saga:
             if not self._earlier(name, index)
         ]
 
+    @cached_property
+    def _unrecorded(self) -> dict[str, Tool]:
+        read = {name for _, _, _, name, _ in self._readers}
+        tools = (each for step in self.tools.values() for each in (step, *step.alternatives))
+        return {name: tool for tool in tools for name in tool.unrecorded - read}
+
     def store_input(self, given: object) -> tuple[dict[str, Any], set[str]]:
         """The input's stored form, checked against every step, and the fields that a factory made up."""
         fields, generated = self._fields(given)
         stored = {}
         for name, value in fields.items():
+            if name in self._unrecorded:
+                raise InvalidInput(
+                    f"{self._unrecorded[name].where}: {name!r} is never stored, but the input is; give it with provide="
+                )
             try:
                 stored[name] = (self._field_codecs.get(name) or untyped()).dump(untyped().validate(value))
             except Unstorable as error:
@@ -205,7 +215,9 @@ class Saga:
             elif (name, codec) not in checked:
                 checked.add((name, codec))
                 try:
-                    if codec.annotation is bytes:  # text would otherwise be read as base64
+                    if codec.annotation is Any and isinstance(fields[name], bytes):
+                        raise Unstorable("it would arrive as base64 text; annotate the parameter as bytes")
+                    if holds_bytes(codec.annotation):  # text would otherwise be read as base64
                         stored[name] = codec.store(fields[name])
                     codec.load(stored[name])
                 except Unstorable as error:

@@ -8,10 +8,10 @@ from amends.core.events import Ending, Fault
 from amends.core.rules import Choice
 from amends.definition.bindings import Bindings, View
 from amends.definition.call import backoff
-from amends.definition.faults import fault, proves_no_effect, stated_ending, storable
+from amends.definition.faults import fault, proves_no_effect, stated_ending, storable, unchain
 from amends.definition.filling import FillingJob
 from amends.definition.job import Job, ObserverJob
-from amends.definition.options import amount, label, one_of
+from amends.definition.options import LONGEST, amount, label, one_of
 from amends.definition.values import Unstorable, untyped
 from amends.engine.requests import Invoke, Reply
 from amends.errors import DefinitionError, Transient
@@ -47,7 +47,7 @@ class StepJob(FillingJob):
             case "on_failure":
                 one_of(self.tool.where, "on_failure", answer, get_args(Choice))
             case "reread":
-                found = None if answer is None else self.tool.result_codec.store(answer)
+                found = None if answer is None else self.tool.result_codec.store(await self._as_recorded(answer))
                 answer = (
                     (found, await self._version(found)),
                     [await self._version(each) for each in self.request.subject],
@@ -65,7 +65,9 @@ class StepJob(FillingJob):
             else:
                 now = self.bindings.now()
                 delay = self.call.delay(request.key, tries, now - (request.started_at or now), error)
-            return delay if delay is None or not isinstance(error, Transient) else max(delay, error.retry_after or 0)
+            if delay is not None and isinstance(error, Transient):
+                delay = max(delay, error.retry_after or 0)
+            return delay if delay is not None and delay < LONGEST else None
         except Exception:
             return None  # a broken retry policy must not lose the outcome
 
@@ -89,6 +91,7 @@ class StepJob(FillingJob):
         return await self._succeeded(value)
 
     async def _classified(self, error: Exception) -> Reply:
+        unchain(error, self.handling)
         ending, verdict = stated_ending(error), error
         if ending is None and self.call.classify is not None:
             with suppress(Exception):
@@ -111,15 +114,40 @@ class StepJob(FillingJob):
         if not found:
             return Reply("unknown", error=Fault(message=f"its lookup answered {found!r}; only None means no trace"))
         returns_nothing = self.tool.result_codec.annotation is type(None) or self.request.kind == "compensation"
+        if found is True and not returns_nothing and not self._true_may_be_the_result():
+            return Reply("succeeded", unstored="its lookup answered True, not the result")
         return await self._succeeded(None if found is True and returns_nothing else found)
+
+    def _true_may_be_the_result(self) -> bool:
+        """Otherwise a compensation would be handed True, or as an `int` 1, in place of an id."""
+        tool = self.tool
+        kind = tool.result_codec.annotation
+        if kind is not Any:
+            return kind is bool or bool in get_args(kind)
+        return tool.compensation is None or "result" not in tool.compensation.function.defaults
+
+    async def _as_recorded(self, target: Any) -> Any:
+        """What `record` keeps out of the ledger stays out, however the target is seen again."""
+        record = self.tool.action.hooks.get("record")
+        if record is None or target is None:
+            return target
+        with suppress(Unstorable):
+            if self.tool.result_codec.store(target) == self.request.result:
+                return self.tool.result_codec.load(self.request.result)
+        try:
+            return await self._ask(record, target)
+        except Exception:
+            return target  # it is in the recorded shape already
 
     async def _succeeded(self, value: Any) -> Reply:
         """The effect is certain by now, so nothing that goes wrong here may hide it."""
         tool, hooks = self.tool, self.call.hooks
         reply = Reply("succeeded", live=value)
         if self.request.kind == "compensation":
-            with suppress(Unstorable):  # kept only as evidence of the target's version
-                reply.value = untyped().store(value) if "reread" in hooks else None
+            try:  # kept only as evidence of the target's version
+                reply.value = untyped().store(await self._as_recorded(value)) if "reread" in hooks else None
+            except BaseException as error:
+                reply.exception = error
             return reply
         try:
             recorded = await self._ask(hooks["record"], value) if "record" in hooks else value

@@ -1,6 +1,8 @@
 """A function with its options, checked: what a saga step and a decorated tool both are."""
 
 import copy
+import hashlib
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -204,7 +206,12 @@ class Tool:
         return self.action.function.codec_or(name, self.inherited.get(name) or untyped())
 
     def check_types(self) -> None:
-        _ = self.result_codec, self.snapshot_codec
+        _ = self.snapshot_codec
+        shape, version = self.result_codec.annotation, self.undo and self.undo.version
+        fields = getattr(shape, "__pydantic_fields__", None) or getattr(shape, "__dataclass_fields__", None)
+        takes_extras = getattr(shape, "model_config", {}).get("extra") == "allow"
+        if isinstance(version, str) and fields and not (version in fields or hasattr(shape, version) or takes_extras):
+            raise DefinitionError(f"{self.where}: version names {version!r}; its result has {_listed(fields)}")
         for name, default in self.parameters.items():
             if name not in self.unrecorded and default is REQUIRED and self.action.function.codec(name) is None:
                 raise DefinitionError(f"{self.where}: the type of {name!r} cannot be stored; add unrecorded=[{name!r}]")
@@ -261,6 +268,11 @@ class Tool:
                         f"{self.where} was not called: its argument {name!r} is refused: {error}"
                     ) from None
         return stored, live
+
+    def fingerprint(self, stored: Mapping[str, Any]) -> str:
+        """Equal for equal calls, in any process."""
+        arguments = {name: self.codec(name).comparable(value) for name, value in stored.items()}
+        return hashlib.sha256(json.dumps([self.name, arguments], sort_keys=True).encode()).hexdigest()[:32]
 
     def rules(self, *, fills_arguments: bool = False, **more: Any) -> Rules:
         self.check_types()

@@ -1,6 +1,5 @@
 """Values to their stored form, JSON data, and back."""
 
-from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
@@ -8,6 +7,7 @@ from pydantic import ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, Va
 from pydantic_core import from_json, to_json
 
 from amends.core.rules import MAX_VALUE_BYTES
+from amends.definition.contents import parts, respell
 
 SECRETS = (SecretStr, SecretBytes, Secret)
 _STORED = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
@@ -47,30 +47,31 @@ class Codec:
         if hasattr(type(value), "__next__"):
             raise Unstorable("it is an iterator; make it a list")
         try:
-            return value if self.annotation is Any else self._live.validate_python((value,))[0]
+            return value if self.annotation is Any else _repeatable(self._live.validate_python((value,))[0])
         except Exception as error:
             raise Unstorable(_explain(error)) from None
 
     def dump(self, value: Any) -> Any:
-        """The stored form of a valid value, once it is sure to load again."""
+        """The stored form of a valid value, once it is sure to load again as it was."""
         if value is None or self._is_own_stored_form(value):
             return value
         if isinstance(value, str | bytes) and len(value) > MAX_VALUE_BYTES:
             raise Unstorable("it is over the limit of 1 MiB")
         try:
-            text = self._stored.dump_json((value,), by_alias=True, round_trip=True, warnings=False)
+            has_sets = _check_parts(value)
+            text = self._as_json(value)
             if len(text) - len(b"[]") > MAX_VALUE_BYTES:
                 raise Unstorable("it is over the limit of 1 MiB")
-            if b"**********" in text and _holds_secret(self._stored.dump_python((value,), warnings=False)):
-                raise Unstorable("it holds a secret")
             if self.annotation is not Any:
-                self._stored.validate_json(text)
+                (rebuilt,) = self._stored.validate_json(text)
+                if self._as_json(rebuilt) != text and rebuilt != value:
+                    raise Unstorable("it would come back changed; see to its type's validators and aliases")
             stored = from_json(b"[" * _NESTING + text + b"]" * _NESTING)
+            for _ in range(_NESTING + 1):
+                stored = stored[0]
+            return respell(stored, self._as_python(value)) if has_sets else stored
         except Exception as error:
             raise Unstorable(_explain(error)) from None
-        for _ in range(_NESTING + 1):
-            stored = stored[0]
-        return stored
 
     def store(self, value: Any) -> Any:
         return value if self._is_own_stored_form(value) else self.dump(self.validate(value))
@@ -80,9 +81,24 @@ class Codec:
         if self._is_own_stored_form(stored) or (self.annotation is Any and not isinstance(stored, dict | list)):
             return stored
         try:
-            return self._stored.validate_json(to_json((stored,)))[0]
+            return _repeatable(self._stored.validate_json(to_json((stored,)))[0])
         except Exception as error:
             raise Unstorable(_explain(error)) from None
+
+    def comparable(self, stored: Any) -> Any:
+        """The same for equal values, however each was written."""
+        if stored is None or self._is_own_stored_form(stored):
+            return stored
+        return respell(stored, self._as_python(self.load(stored)), scalars=True)
+
+    def _as_json(self, value: Any) -> bytes:
+        return self._stored.dump_json((value,), by_alias=True, round_trip=True, warnings=False)
+
+    def _as_python(self, value: Any) -> Any:
+        try:
+            return self._stored.dump_python((value,), by_alias=True, round_trip=True, warnings=False)[0]
+        except TypeError:  # a set of models, which become dicts
+            return value
 
 
 _of_class = lru_cache(maxsize=256)(Codec)
@@ -101,16 +117,29 @@ def is_secret(annotation: Any) -> bool:
     origin = get_origin(annotation)
     if isinstance(origin or annotation, type) and issubclass(origin or annotation, SECRETS):
         return True
-    parts = get_args(annotation)
-    return (origin is Annotated or type(None) in parts) and any(map(is_secret, parts))
+    inner = get_args(annotation)
+    return (origin is Annotated or type(None) in inner) and any(map(is_secret, inner))
 
 
-def _holds_secret(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return _holds_secret([*value, *value.values()])
-    if isinstance(value, list | tuple | set | frozenset):
-        return any(map(_holds_secret, value))
-    return isinstance(value, SECRETS)
+def holds_bytes(annotation: Any) -> bool:
+    return annotation is bytes or any(map(holds_bytes, get_args(annotation)))
+
+
+def _check_parts(value: Any) -> bool:
+    """Looks at the value itself, since a serializer may show or mask a secret as it likes. True if it holds a set."""
+    has_sets = False
+    for part in parts(value):
+        if isinstance(part, SECRETS):
+            raise Unstorable("it holds a secret")
+        if hasattr(type(part), "__next__"):
+            raise Unstorable("it holds an iterator, which storing would use up; make that a list")
+        has_sets = has_sets or isinstance(part, set | frozenset)
+    return has_sets
+
+
+def _repeatable(value: Any) -> Any:
+    """Pydantic makes an iterator of whatever is annotated `Iterable`."""
+    return list(value) if hasattr(type(value), "__next__") else value
 
 
 def _explain(error: Exception) -> str:

@@ -9,6 +9,7 @@ from amends.core.moves import next_move
 from amends.core.step import Step
 from amends.definition.tool import Tool
 from amends.definition.values import Unstorable, untyped
+from amends.engine.requests import Reply
 from amends.errors import (
     AmbiguousCall,
     ApprovalRequired,
@@ -48,11 +49,7 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
     reply = run.replies.get(name)
     if action.verdict == "succeeded":
         run.replies.pop(name, None)
-        return (
-            (lambda: reply.live)
-            if reply and reply.ending == "succeeded" and not _found_bare(reply.live, step)
-            else result
-        )
+        return (lambda: reply.live) if reply and reply.ending == "succeeded" and _has_result(reply, step) else result
     own = reply.exception if reply and isinstance(reply.exception, Exception) else None
     cause = action.error.message if action.error else "no reply"
     error: Exception
@@ -81,9 +78,9 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
     return partial(_raise, error)
 
 
-def _found_bare(value: object, step: Step) -> bool:
-    """A lookup says True for a call that returns nothing."""
-    return value is True and step.rules.returns_nothing
+def _has_result(reply: Reply, step: Step) -> bool:
+    """A lookup may have said no more than that the call happened."""
+    return not (reply.live is True and step.rules.returns_nothing) and not (reply.live is None and reply.unstored)
 
 
 def _stored_result(run: LiveRun, tool: Tool, step: Step) -> Any:

@@ -53,7 +53,7 @@ def report(host: Host, stored: Stored) -> Report:
 
 def check_listing(status: str | Collection[str] | None, limit: int | None) -> Collection[str] | None:
     """Returns the statuses to list."""
-    statuses = [status] if isinstance(status, str) else status
+    statuses = [status] if isinstance(status, str) or not isinstance(status, Collection | None) else status
     for each in statuses or ():
         if each not in get_args(Status):
             raise InvalidInput(f"there is no status {each!r}; choose from: {', '.join(get_args(Status))}")
@@ -73,6 +73,8 @@ def runs(
 ) -> list[Report]:
     host.check_open()
     statuses = check_listing(status, limit)
+    if not isinstance(saga, str | None):
+        raise InvalidInput(f"saga must be a saga's name, not {saga!r}")
     summaries = host.ledger.runs(
         statuses=statuses,
         saga=saga,

@@ -166,7 +166,11 @@ class Driver:
 
     async def _call_awaiting(self, function: Callable[[], Any], is_async: bool) -> Any:
         value = function() if is_async else await on_thread(self.pool, function)
-        return await value if is_async or inspect.isawaitable(value) else value
+        if is_async or inspect.isawaitable(value):
+            value = await value
+        while inspect.iscoroutine(value):  # `return client.cancel()`, with no `await`, has done nothing yet
+            value = await value
+        return value
 
 
 class SyncDriver(Driver):

@@ -155,7 +155,7 @@ class Host:
         run.driven = True
         try:
             await driver.drive(run, procedure)
-            report = run.report()
+            report = run.report() if run.detached else run.last_report()
         except BaseException as error:
             if caller and isinstance(error, INTERRUPTS) and run.halt in (None, error):
                 await driver.shielded(self.turn_back(driver, run, error))

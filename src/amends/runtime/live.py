@@ -50,6 +50,10 @@ class LiveRun(Run):
             self.begin()
 
     def report(self) -> Report:
+        """A copy, so that whoever reads it cannot change the run."""
+        return self.last_report().model_copy(deep=True)
+
+    def last_report(self) -> Report:
         with self.lock:
             return build_report(self.agenda, self.bindings.now(), self.location)
 

@@ -60,6 +60,8 @@ class Orchestrator:
         settings, observers = configure("Orchestrator", given, provide, approval_ttl, auto_approve_cost, lease)
         if audit_key is not None and not (audit_key and isinstance(audit_key, str | bytes)):
             raise DefinitionError("Orchestrator: audit_key must be text or bytes, and not empty")
+        if clock is not None and (isinstance(clock, type) or not (hasattr(clock, "now") and hasattr(clock, "pause"))):
+            raise DefinitionError(f"Orchestrator: clock must be an object with now() and pause(), not {clock!r}")
         tracer = None if tracer is None else GuardedTracer(tracer)
         registry = Registry(sagas, tools, dict(provide or {}))
         if isinstance(ledger, str | os.PathLike):
@@ -155,6 +157,8 @@ class Orchestrator:
     async def _work(self, driver: Driver, stop: recovery.Stop | None, concurrency: int) -> None:
         if not isinstance(concurrency, int) or concurrency < 1:
             raise DefinitionError(f"work: concurrency must be 1 or more, not {concurrency!r}")
+        if stop is not None and not hasattr(stop, "is_set"):
+            raise DefinitionError(f"work: stop must be an event, such as threading.Event(), not {stop!r}")
         await recovery.Worker(self._host, driver, stop, concurrency).work()
 
     def report(self, run_id: str) -> Report:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from amends.core import events as ev
+from amends.core.decisions import why_no_undo
 from amends.core.rules import Rules
 from amends.core.state import RunState
 from amends.core.step import Step
@@ -16,6 +17,12 @@ from amends.definition.tool import SELF, Tool, misfit, tool_of
 from amends.errors import DefinitionError
 
 _MOST_REMEMBERED = 10_000
+
+
+def _keep(kept: OrderedDict[Any, Any], key: object, value: object) -> None:
+    kept[key] = value
+    if len(kept) > _MOST_REMEMBERED:
+        kept.popitem(last=False)
 
 
 def _misfit(step: Step, tool: Tool, rules: Rules) -> str | None:
@@ -61,6 +68,10 @@ class Registry:
         self.sagas: dict[tuple[str, int], Saga] = {}
         self.tools: dict[str, Tool] = {}
         self._memories: OrderedDict[str, Memory] = OrderedDict()
+        self._own_sagas: OrderedDict[tuple[str, int], Saga] = OrderedDict()  # by run and version
+        for name, given in (("sagas", sagas), ("tools", tools)):
+            if not isinstance(given, Iterable):
+                raise DefinitionError(f"Orchestrator: {name} must be a list, not {given!r}")
         for saga in sagas:
             if not isinstance(saga, Saga):
                 raise DefinitionError(f"sagas must be a list of Saga objects, not of {saga!r}")
@@ -79,12 +90,18 @@ class Registry:
         saga.check_provided(self.provide)
 
     def saga_of(self, state: RunState) -> Saga | None:
-        return self.sagas.get((state.start.saga or "", state.start.version or 0))
+        name, version = state.start.saga or "", state.start.version or 0
+        own = self._own_sagas.get((state.id, version))
+        return own if own is not None and own.name == name else self.sagas.get((name, version))
+
+    def add_saga(self, saga: Saga, run_id: str) -> None:
+        """A saga that is built for each request may hold that request's data, so it serves its own run only."""
+        self._own_sagas.pop((run_id, saga.version), None)
+        if self.sagas.setdefault((saga.name, saga.version), saga) is not saga:
+            _keep(self._own_sagas, (run_id, saga.version), saga)
 
     def add_tool(self, tool: Tool) -> None:
-        known = self.tools.get(tool.name)
-        if known is None or known.wrapper is not tool.wrapper:
-            self.tools[tool.name] = tool
+        self.tools.setdefault(tool.name, tool)
 
     def memory_of(self, state: RunState) -> Memory:
         """What this process remembers of a run, with registered tools for the rest."""
@@ -96,10 +113,20 @@ class Registry:
 
     def remember(self, state: RunState, memory: Memory) -> None:
         self._memories.pop(state.id, None)
-        if (memory.tools or memory.results) and not state.finished:
-            self._memories[state.id] = memory
-            if len(self._memories) > _MOST_REMEMBERED:
-                self._memories.popitem(last=False)
+        if not state.finished:
+            if memory.tools or memory.results:
+                _keep(self._memories, state.id, memory)
+        elif memory.tools and why_no_undo(state) is None and self._has_its_own(memory):
+            _keep(self._memories, state.id, Memory(memory.tools, memory.selves))
+
+    def _has_its_own(self, memory: Memory) -> bool:
+        """Whether an `undo` with the registered tools would act through another request's closure or object."""
+        for name, tool in memory.tools.items():
+            known = self.tools[name]
+            other_owner = known.owner is not None and memory.selves.get(name, known.owner) is not known.owner
+            if known.wrapper is not tool.wrapper or other_owner:
+                return True
+        return False
 
     def obstacle(self, state: RunState, memory: Memory) -> str | None:
         """Why this process cannot move that run."""

@@ -142,7 +142,7 @@ class SagaCall(Submission):
         return checked(report, run) if check else report
 
     def _register(self) -> None:
-        self.host.registry.sagas[self.saga.name, self.saga.version] = self.saga
+        self.host.registry.add_saga(self.saga, self.run_id)
 
     def _create(self, owned: bool) -> LiveRun:
         self._register()

@@ -1,8 +1,6 @@
 """`Scope`: a run whose steps are whichever tools get called inside it."""
 
 import asyncio
-import hashlib
-import json
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import Token
@@ -227,7 +225,7 @@ class Scope:
         if error is not None:
             if self._aborted and isinstance(error, RunClosed):
                 return True
-            error.add_note(str(report))
+            vars(error).setdefault("__notes__", []).append(str(report))  # `add_note` fails on a frozen dataclass
         elif not self._aborted and report.status != "completed" and (report.reason or report.status != "waiting"):
             raise failure(report, run)
         return None
@@ -243,9 +241,8 @@ class Scope:
         self._admit(tool, unrecorded)
         if site.proposal and tool.defer:
             return lambda: None  # it asks only once the scope commits
-        fingerprint = hashlib.sha256(json.dumps([tool.name, stored], sort_keys=True).encode()).hexdigest()[:32]
         call_id = None if site.id is None else storable(str(site.id), 255)
-        call = ToolCall(tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal)
+        call = ToolCall(tool.scope_rules, stored, tool.fingerprint(stored), call_id, tool.defer, site.proposal)
         names: list[str] = []
 
         def matched(step: Step) -> None:

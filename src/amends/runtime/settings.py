@@ -18,6 +18,8 @@ def configure(
     lease: Duration,
 ) -> tuple[Settings, dict[str, Callable[[Any], Any]]]:
     """Returns the settings, and those of the observers that were given."""
+    if not isinstance(provide, Mapping | None):
+        raise DefinitionError(f"{where}: provide must map parameter names to functions, not be {provide!r}")
     observers = {name: fn for name, fn in given.items() if fn is not None}
     for name, fn in (*observers.items(), *(provide or {}).items()):
         if not callable(fn):

@@ -91,10 +91,10 @@ class RunState:
 
     def _enter(self, event: ev.Entered) -> None:
         self.deadline = event.deadline or self.deadline
-        if self.phase == "committed":
+        if self.phase in ("committed", "ended"):
             for step in self.steps.values():
                 step.action.paused = False
-        elif self.phase != "ended":
+        else:
             self.phase = "open"
             self.entry += 1
 

@@ -136,11 +136,11 @@ def _work_on(run: Run, call: ToolCall, name: str) -> Procedure[None]:
         while can_move_soon(move := _move_of(run, name), run.now) and move.kind == "action":
             run.check()
             step = run.state.steps[name]
-            if move.what == "attempt" and call.proposal:
+            if move.what == "attempt" and step.rules.pivot and _others_in_flight(run, step):
+                yield from run.wait()
+            elif move.what == "attempt" and call.proposal:
                 if (yield from _propose(run, step)):
                     break
-            elif move.what == "attempt" and step.rules.pivot and _others_in_flight(run, step):
-                yield from run.wait()
             else:
                 yield from make_move(run, step, move)
         if move.what in ("approval", "stuck"):

@@ -1,6 +1,7 @@
 """Four no-op steps on Temporal: a saga against a hand-written workflow, on one dev server and one worker."""
 
 import asyncio
+import os
 import shutil
 import time
 import uuid
@@ -24,6 +25,8 @@ except ImportError:
 STEPS = 4
 QUEUE = "benchmark"
 AT_ONCE = 16
+# By default the dev server looks for new tasks 20 times a second, and those pauses would hide any overhead of ours.
+UNTHROTTLED = "history.transferProcessorMaxPollRPS=10000"
 
 
 @activity.defn
@@ -102,7 +105,7 @@ def compare(runner: asyncio.Runner, server: WorkflowEnvironment, options: measur
     cases = {
         "one at a time": (False, options.size(10, 1), 1),
         "last step fails, three compensations": (True, options.size(6, 1), 1),
-        f"{AT_ONCE} at once": (False, options.size(2, 1) * AT_ONCE, AT_ONCE),
+        f"{AT_ONCE} at once": (False, AT_ONCE, AT_ONCE),
     }
     worker, rows = runner.run(start_worker()), []
     try:
@@ -116,16 +119,27 @@ def compare(runner: asyncio.Runner, server: WorkflowEnvironment, options: measur
     return rows
 
 
+async def start_server(program: str) -> WorkflowEnvironment:
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # its banner must stay out of the table
+    try:
+        return await WorkflowEnvironment.start_local(
+            dev_server_existing_path=program,
+            ip="127.0.0.1",
+            dev_server_log_level="never",
+            dev_server_extra_args=[f"--dynamic-config-value={UNTHROTTLED}"],
+        )
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def main() -> None:
     options = measure.options(__doc__)
     if (program := shutil.which("temporal")) is None:
         measure.unavailable("the program `temporal` on PATH")
     with asyncio.Runner() as runner:
-        server = runner.run(
-            WorkflowEnvironment.start_local(
-                dev_server_existing_path=program, ip="127.0.0.1", dev_server_log_level="never"
-            )
-        )
+        server = runner.run(start_server(program))
         try:
             rows = compare(runner, server, options)
         finally:
@@ -134,7 +148,7 @@ def main() -> None:
         "On Temporal",
         ["four no-op steps, time per saga", "hand-written", "amends", "amends / hand-written"],
         rows,
-        "The target is at most 1.25x. The dev server keeps its data in memory, and neither workflow is sandboxed.",
+        "The target is at most 1.25x. The dev server is in memory and unthrottled, and neither workflow is sandboxed.",
     )
 
 

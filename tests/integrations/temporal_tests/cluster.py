@@ -17,8 +17,9 @@ from temporalio.worker import Replayer, Worker
 
 from amends.integrations.temporal import AmendsPlugin, TemporalOrchestrator
 
-PATIENCE = 40
-_CONFIG = ['history.timerProcessorMaxTimeShift="20ms"']  # else no timer fires in under a second
+PATIENCE = 80
+# Without these, no timer fires in under a second, and each task waits up to 50 ms.
+_CONFIG = ['history.timerProcessorMaxTimeShift="20ms"', "history.transferProcessorMaxPollRPS=10000"]
 
 
 class _Scrambling(PayloadCodec):
@@ -87,9 +88,8 @@ class Queue:
             plugin = AmendsPlugin(sagas, **options)
             if not runs_workflows:
                 plugin.workflows = []
-            return Worker(
-                self.client, task_queue=self.name, plugins=[plugin], build_id=uuid.uuid4().hex, **worker or {}
-            )
+            apart = await Client.connect(self.address, data_converter=self.client.data_converter)  # one worker each
+            return Worker(apart, task_queue=self.name, plugins=[plugin], **worker or {})
 
         started = self.wait(start())
         self._workers.append((started, self.begin(started.run())))
@@ -132,6 +132,16 @@ class Queue:
         events = (event for history in self.histories() for event in history.events)
         scheduled = (event for event in events if event.HasField("activity_task_scheduled_event_attributes"))
         return [json.loads(event.user_metadata.summary.data or '"recall"') for event in scheduled]
+
+    def lose(self, activity_id):
+        """Has Temporal give an activity up, as it does when a worker falls silent."""
+        handle = self.client.get_async_activity_handle(workflow_id=self.id, run_id=None, activity_id=activity_id)
+        self.wait(handle.fail(RuntimeError("lost")))
+
+    def pending(self):
+        return sorted(
+            each.activity_id for each in self.wait(self.handle().describe()).raw_description.pending_activities
+        )
 
     def replay(self, histories=None):
         async def replay():

@@ -90,7 +90,7 @@ def test_a_hook_that_hangs_times_out(temporal, world):
 
 
 def test_a_call_that_outlasts_the_lease_is_not_lost(temporal, world):
-    world.script("flight", Fault(then=lambda: time.sleep(6)))
+    world.script("flight", Fault(then=lambda: time.sleep(5.3)))
     temporal.worker(saga := world.saga("flight"), lease=5)
     assert temporal.run(saga).status == "completed"
     assert [each.type for each in temporal.history(temporal.id)] == ["started", "intent", "outcome", "finished"]
@@ -215,6 +215,7 @@ def test_an_activity_that_reaches_a_worker_with_other_code_is_not_called_there(t
     temporal.worker(stray.saga("flight"), runs_workflows=False)
     temporal.start(saga, run_id=temporal.id)
     eventually(lambda: any("withdrawn" in each.text for each in temporal.history(temporal.id)))
+    temporal.stop_workers()
     temporal.worker(saga)
     assert (temporal.run(saga).status, world.effects, stray.calls) == ("completed", "+flight", [])
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from amends import DecisionError, DefinitionError, InvalidInput, Report, RunMismatch, RunNotFound, Saga
-from support.processes import eventually
+from amends import DecisionError, DefinitionError, InvalidInput, Report, RunMismatch, RunNotFound, Saga, SagaFailed
+from support.processes import PATIENCE, eventually
 from support.world import LOST_REPLY, REFUSED
 
 
@@ -33,6 +33,14 @@ def test_a_finished_run_is_read_without_a_worker_and_makes_no_call(temporal, wor
     for other in ({"input": {"item": "Oslo"}}, {"context": "acme"}, {"saga": world.saga("a", Saga("other"))}):
         with pytest.raises(RunMismatch):
             temporal.run(**{"saga": saga, **other})
+
+
+def test_a_run_can_be_started_twice_and_read_before_any_worker_runs(temporal, world):
+    saga = world.saga("flight")
+    assert temporal.start(saga, run_id=temporal.id) == temporal.start(saga, run_id=temporal.id)
+    assert temporal.report(temporal.id).steps["flight"].status == "pending"
+    temporal.worker(saga)
+    assert (temporal.run(saga).status, world.calls) == ("completed", ["flight"])
 
 
 def test_the_report_is_a_query(temporal, world):
@@ -73,8 +81,8 @@ def test_of_racing_decisions_one_stands(temporal, world):
 
 def test_commands_keep_awkward_names_as_text(temporal, world):
     temporal.id = f'-it\'s $(exit 1) "大阪" {temporal.id}'
-    world.script("a'b", LOST_REPLY)
-    temporal.worker(saga := world.saga("a'b"))
+    world.script(step := "a'b" + "🙂" * 200, LOST_REPLY)
+    temporal.worker(saga := world.saga(step))
     done = temporal.shell(temporal.run(saga).todo[0].commands["did_not_happen"])
     assert done.returncode == 0, done.stderr
     assert temporal.run(saga).status == "compensated"
@@ -106,9 +114,11 @@ def test_the_undoing_of_a_completed_run_takes_decisions(temporal, world):
 def test_a_terminated_run_says_so_and_goes_on_when_it_is_run_again(temporal, world):
     gate = world.hold("hotel")
     temporal.worker(saga := world.saga("flight hotel car", hotel={"lookup": world.lookup}))
-    temporal.start(saga, run_id=temporal.id)
+    waiting = temporal.begin(temporal.orchestrator.arun(saga, run_id=temporal.id))
     gate.wait_for_caller()
     temporal.wait(temporal.handle().terminate())
+    with pytest.raises(SagaFailed, match="terminated"):
+        waiting.result(PATIENCE)
     gate.open()
     eventually(lambda: "+hotel" in world.effects)
     assert "terminated" in temporal.report(temporal.id).todo[0].text

@@ -190,13 +190,14 @@ def test_a_worker_is_killed_while_compensating_and_another_finishes_that(tempora
     assert services.standing() == {}
 
 
-def test_a_frozen_worker_is_not_overlapped_and_its_late_outcome_counts(temporal, tmp_path):
+def test_a_frozen_worker_is_not_overlapped_and_its_late_outcome_counts(temporal, tmp_path, monkeypatch):
+    monkeypatch.setattr("amends.definition.call.DEFAULT_TIMEOUT", 600.0)  # however slow the test, it is not yet over
     services = Services(tmp_path)
     sleeper = temporal.worker_process("frozen", tmp_path)
     temporal.start(saga := trip_saga(services), OSAKA, run_id=temporal.id)
     eventually((tmp_path / "frozen").exists)
 
-    temporal.worker(saga)
+    temporal.worker(saga, lease=5)
     report = temporal.run(saga)
     assert (report.status, report.steps["payment"].status) == ("waiting", "unknown")
     assert not services.payments.records()

@@ -7,7 +7,7 @@ import sys
 from datetime import timedelta
 
 from temporalio.client import Client
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from amends.integrations.temporal import AmendsPlugin
 from examples.travel_booking.faults import FAULTS, CardDeclined, Fault
@@ -43,6 +43,9 @@ async def work(address, queue, fault, folder):
         task_queue=queue,
         plugins=[AmendsPlugin([saga], lease=3)],
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+        # Each open poll of a frozen worker swallows a task, until that times out.
+        workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
     ).run()
 
 

@@ -34,7 +34,7 @@ from amends.runtime.registry import Registry, saga_obstacle
 from amends.runtime.threads import Pool, on_thread
 
 _GRACE = 0.05  # seconds for a cancelled call to end, before it counts as overdue
-_MOST_REMEMBERED = 1_000
+_MOST_REMEMBERED = 256  # runs; a worker never hears that one has finished
 _UNREACHABLE = (RPCError, WorkflowQueryFailedError)
 _OBSERVERS = ("policy", "approver", "on_attention", "on_event")
 

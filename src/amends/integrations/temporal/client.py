@@ -1,22 +1,16 @@
 """Starting runs on Temporal, reading them, and deciding."""
 
-import asyncio
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from temporalio.client import (
     Client,
-    WithStartWorkflowOperation,
-    WorkflowQueryFailedError,
-    WorkflowUpdateFailedError,
-    WorkflowUpdateRPCTimeoutOrCancelledError,
 )
-from temporalio.common import RawValue, WorkflowIDConflictPolicy, WorkflowIDReusePolicy
-from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.common import RawValue
 
 from amends.core import events as ev
 from amends.core.decisions import run_of_approval
@@ -24,17 +18,19 @@ from amends.core.verdicts import FINAL, UNFINISHED
 from amends.definition.faults import storable
 from amends.definition.options import label
 from amends.definition.saga import Saga
-from amends.errors import DecisionError, DefinitionError, InvalidInput, LedgerError, RunNotFound
+from amends.errors import DecisionError, DefinitionError, InvalidInput, RunNotFound
 from amends.integrations.temporal import wire
 from amends.integrations.temporal.decisions import Decision
-from amends.integrations.temporal.executions import Reading, locate, reading_of
+from amends.integrations.temporal.executions import Reading, locate
 from amends.integrations.temporal.journal import Journal, Snapshot
 from amends.integrations.temporal.reports import report_of
+from amends.integrations.temporal.sending import Sender, reaching_temporal
 from amends.report.model import Approval, Entry, Report
 from amends.runtime import desk
 from amends.runtime.registry import Registry
 from amends.runtime.sagas import Submission, check_same_kind, checked
 
+_SKEW = 300  # seconds by which a caller's clock may be ahead of Temporal's
 _ORPHANED = "Its workflow was terminated. To go on, run it again under the same id, or decide through the client."
 
 
@@ -46,7 +42,7 @@ class TemporalOrchestrator:
 
     def __init__(self, client: Client, task_queue: str, *, sagas: Iterable[Saga] = ()) -> None:
         self._client, self._task_queue = client, label("a task queue", task_queue)
-        self._registry = Registry(sagas, (), {})
+        self._sender, self._registry = Sender(client, task_queue), Registry(sagas, (), {})
 
     async def arun(
         self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None, check: bool = True
@@ -56,17 +52,23 @@ class TemporalOrchestrator:
         Raises `SagaFailed` unless it is then completed or waiting. Cancelling this call only stops the waiting.
         """
         submission = self._submission(saga, input, run_id, context)
-        with _reaching_temporal():
-            found = await self._start_and_wait(submission) if submission.refusal is None else None
+        with reaching_temporal():
+            started, found = False, None
+            if submission.refusal is None:
+                started, found = await self._sender.start_and_wait(submission.run_id, _first_snapshot(submission))
             while found is None or not found.snapshot.resting:
-                found = await self._resume(await self._existing(submission))
+                found = await self._existing(submission)
+                if found.closed and (found.finished or started):  # it was terminated as we waited, and stays so
+                    break
+                # Callers that wait for the same rest share one update, since Temporal allows only ten at a time.
+                started, found = True, await self._sender.update(found, "resume", id=f"resume-{found.snapshot.rests}")
         return checked(self._report(found), None) if check else self._report(found)
 
     async def astart(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
         """Starts the run without waiting for it, and returns its id."""
         submission = self._submission(saga, input, run_id, context)
-        with _reaching_temporal():
-            if submission.refusal or not await self._start(submission.run_id, _first_snapshot(submission)):
+        with reaching_temporal():
+            if submission.refusal or not await self._sender.start(submission.run_id, _first_snapshot(submission)):
                 await self._existing(submission)
         return submission.run_id
 
@@ -88,7 +90,7 @@ class TemporalOrchestrator:
         statuses = desk.check_listing(status, limit)
         earliest = 0.0 if since is None else desk.moment(time.time(), "since", since)
         reports: list[Report] = []
-        for run_id in await self._run_ids(only_unfinished=statuses is not None and set(statuses).isdisjoint(FINAL)):
+        for run_id in await self._run_ids(earliest, statuses is not None and set(statuses).isdisjoint(FINAL)):
             if len(reports) == limit:
                 break
             with suppress(RunNotFound):  # its retention has just run out
@@ -140,41 +142,6 @@ class TemporalOrchestrator:
         self._registry.sagas[saga.name, saga.version] = saga
         return submission
 
-    async def _start(self, workflow_id: str, given: RawValue, again: bool = False) -> bool:
-        """False if the id is taken. With `again`, a terminated workflow does not count."""
-        policies = WorkflowIDReusePolicy
-        try:
-            await self._client.start_workflow(
-                wire.WORKFLOW,
-                given,
-                id=workflow_id,
-                task_queue=self._task_queue,
-                id_reuse_policy=policies.ALLOW_DUPLICATE_FAILED_ONLY if again else policies.REJECT_DUPLICATE,
-            )
-        except WorkflowAlreadyStartedError:
-            return False
-        return True
-
-    async def _start_and_wait(self, submission: Submission) -> Reading | None:
-        start: WithStartWorkflowOperation[Any, Any] = WithStartWorkflowOperation(
-            wire.WORKFLOW,
-            _first_snapshot(submission),
-            id=submission.run_id,
-            task_queue=self._task_queue,
-            id_conflict_policy=WorkflowIDConflictPolicy.FAIL,
-            id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-        )
-        with suppress(WorkflowAlreadyStartedError), _unless_overtaken():
-            try:
-                packed = await self._client.execute_update_with_start_workflow(
-                    "resume", start_workflow_operation=start, result_type=RawValue
-                )
-            finally:
-                with suppress(Exception, asyncio.CancelledError):  # else asyncio logs the same error as never retrieved
-                    await start.workflow_handle()
-            return await reading_of(self._client, await start.workflow_handle(), packed, closed=False)
-        return None
-
     async def _existing(self, submission: Submission) -> Reading:
         try:
             found = await self._read(submission.run_id)
@@ -183,23 +150,6 @@ class TemporalOrchestrator:
         check_same_kind(found.state, submission.saga, submission.context)
         submission.check_same_input(found.state)
         return found
-
-    async def _resume(self, found: Reading) -> Reading | None:
-        if found.closed and found.finished:
-            found.snapshot.resting = True
-            return found
-        # Callers that wait for the same rest share one update, since Temporal allows only ten at a time.
-        return await self._update(found, "resume", id=f"resume-{found.snapshot.rests}")
-
-    async def _update(self, found: Reading, name: str, *args: RawValue, id: str | None = None) -> Reading | None:
-        """None if the run has moved to another execution, where it must be looked for again."""
-        if found.orphaned:
-            await self._start(found.handle.id, found.journal.pack(found.snapshot, wire.LARGE), again=True)
-            return None
-        with _unless_overtaken():
-            packed = await found.handle.execute_update(name, args=args, id=id, result_type=RawValue)
-            return await reading_of(self._client, found.handle, packed, closed=False)
-        return None
 
     async def _answer(self, decision: str, id: str, by: str, note: str) -> Report:
         try:
@@ -211,37 +161,38 @@ class TemporalOrchestrator:
         decision = Decision(
             decision=choice, by=by if isinstance(by, str) else None, note=storable(str(note or "")), **fields
         )
-        with _reaching_temporal():
+        with reaching_temporal():
             while True:
                 found = await self._read(run_id)
                 if found.closed:
                     events = decision.events(found.journal, time.time())  # an undo is all that fits a finished run
                     if found.finished:
                         return await self._undo_closed(found, decision, events)
-                if decided := await self._update(found, "decide", decision.pack()):
+                if decided := await self._sender.update(found, "decide", decision.pack()):
                     return self._report(decided)
 
     async def _undo_closed(self, found: Reading, decision: Decision, events: list[ev.Event]) -> Report:
         """A run is undone only once, so an id of its own keeps two people from both doing it."""
         journal, workflow_id = found.journal, found.state.id + wire.UNDO
         found.snapshot.undo = decision.model_dump()
-        if not await self._start(workflow_id, journal.pack(found.snapshot, wire.LARGE)):
+        if not await self._sender.start(workflow_id, journal.pack(found.snapshot, wire.LARGE)):
             raise DecisionError(f"run {journal.run_id!r} has already turned back, in the workflow {workflow_id!r}")
         journal.events.extend(events)
         return report_of(journal.state(), time.time(), self._client.namespace, workflow_id)
 
     async def _read(self, run_id: str) -> Reading:
         found = None
-        with suppress(InvalidInput), _reaching_temporal():
+        with suppress(InvalidInput), reaching_temporal():
             found = await locate(self._client, label("a run id", run_id, InvalidInput))
         if found is None:
             raise RunNotFound(f"there is no run {run_id!r} in the Temporal namespace {self._client.namespace!r}")
         return found
 
-    async def _run_ids(self, only_unfinished: bool) -> list[str]:
+    async def _run_ids(self, earliest: float, only_unfinished: bool) -> list[str]:
         skipped = ("ContinuedAsNew", "Completed", "Canceled") if only_unfinished else ("ContinuedAsNew",)
         query = f"WorkflowType = '{wire.WORKFLOW}'" + "".join(f" AND ExecutionStatus != '{each}'" for each in skipped)
-        with _reaching_temporal():
+        query += f" AND StartTime >= '{datetime.fromtimestamp(max(0.0, earliest - _SKEW), UTC).isoformat()}'"
+        with reaching_temporal():
             listed = [each async for each in self._client.list_workflows(query) if each.task_queue == self._task_queue]
         listed.sort(key=lambda each: each.start_time, reverse=True)
         return list(dict.fromkeys(each.id.removesuffix(wire.UNDO) for each in listed))
@@ -262,29 +213,3 @@ def _first_snapshot(submission: Submission) -> RawValue:
             f" on Temporal can start with {wire.LARGE:,}; pass ids, not contents, or split the saga"
         )
     return journal.pack(Snapshot(), wire.LARGE)
-
-
-@contextmanager
-def _unless_overtaken() -> Iterator[None]:
-    """Passes over an update that came too late for its workflow execution."""
-    try:
-        yield
-    except RPCError as error:
-        if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.RESOURCE_EXHAUSTED):  # closed, or closing
-            raise
-    except WorkflowUpdateFailedError as error:
-        kind = error.cause.type if isinstance(error.cause, ApplicationError) else None
-        if isinstance(error.cause, ApplicationError) and kind == "DecisionError":
-            raise DecisionError(error.cause.message) from None
-        if kind not in ("Ending", "AcceptedUpdateCompletedWorkflow"):
-            raise
-
-
-@contextmanager
-def _reaching_temporal() -> Iterator[None]:
-    try:
-        yield
-    except (RPCError, WorkflowQueryFailedError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
-        if isinstance(error.__cause__, asyncio.CancelledError):
-            raise error.__cause__ from None
-        raise LedgerError(f"Temporal gave no answer ({error}); check that it and a worker are running") from error

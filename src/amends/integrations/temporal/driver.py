@@ -46,7 +46,9 @@ class Driver:
     def __init__(self, journal: Journal, announced: int) -> None:
         self.journal, self.announced = journal, announced
         self.run = Run(journal.state(), NO_SETTINGS, workflow.time())
-        self.run.remembered = self._remembered = set[str]()
+        # Until a worker says otherwise, it may have the results that could not be stored.
+        self._remembered = {name for name, step in self.run.state.steps.items() if step.action.unstored}
+        self.run.remembered = self._remembered
         self.has_on_event = False
         self.setbacks = 0  # turns in a row that were wound down with no call made
         self.parcels: dict[int, bytes] = {}
@@ -99,8 +101,9 @@ class Driver:
             self._wind_down_if_full()
             if self.run.changes == request.seen:
                 await self.wait(request.until)
-        elif self.has_on_event:
-            self.run.unannounced += range(self.announced, len(self.journal.events))
+        else:
+            if self.has_on_event:
+                self.run.unannounced += range(self.announced, len(self.journal.events))
             self.announced = len(self.journal.events)
         return None
 
@@ -222,7 +225,7 @@ class Driver:
             "result_type": RawValue,
             "retry_policy": _ONCE,
             "start_to_close_timeout": _FOR_EVER,
-            "summary": f"{request.step} {request.kind if request.hook == 'attempt' else request.hook}".strip(),
+            "summary": _summary(request),
         }
         if local:
             handle = workflow.start_local_activity(wire.CALL, work, **options)
@@ -271,3 +274,8 @@ class Driver:
             size=len(self.journal.text),
             request=replace(request, late=None),
         )
+
+
+def _summary(request: Invoke) -> str:
+    """Cut so that it fits Temporal's 400 bytes, whatever the characters."""
+    return f"{request.step[:24]} {request.kind if request.hook == 'attempt' else request.hook}".strip()

@@ -18,6 +18,7 @@ from amends.integrations.temporal.decisions import Decision
 from amends.integrations.temporal.journal import Journal, Snapshot, query, read_blob
 
 _ALIVE = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+_BEFORE_FIRST_TASK = 3  # events
 
 
 @dataclass
@@ -71,17 +72,20 @@ async def _read(client: Client, workflow_id: str) -> Reading | None:
     if described.workflow_type != wire.WORKFLOW:
         raise RunMismatch(f"{workflow_id!r} is the id of a {described.workflow_type} workflow, not of a run")
     handle = client.get_workflow_handle(workflow_id, run_id=described.run_id, result_type=RawValue)
+    closed = described.status not in _ALIVE
     if described.status == WorkflowExecutionStatus.COMPLETED:
         packed = await handle.result()
-    elif described.status not in _ALIVE and (given := await _input_if_never_run(client, handle)):
+    elif (closed or described.history_length <= _BEFORE_FIRST_TASK) and (
+        given := await _input_if_never_run(client, handle)
+    ):
         packed = given
     else:
         packed = await query(handle, "snapshot")
-    return await reading_of(client, handle, packed, closed=described.status not in _ALIVE)
+    return await reading_of(client, handle, packed, closed)
 
 
 async def _input_if_never_run(client: Client, handle: WorkflowHandle[Any, Any]) -> RawValue | None:
-    """Temporal takes no query for a workflow that was terminated before its first task."""
+    """No query is answered before a workflow's first task, which may never come."""
     payloads: list[Payload] = []
     async for event in handle.fetch_history_events(page_size=10):
         if event.HasField("workflow_task_completed_event_attributes"):

@@ -21,7 +21,7 @@ EVENTS = 0  # the blob that holds a run's events; any other is the work of the a
 
 # Temporal takes 2 MB in a payload, 4 MB in a workflow task's commands, and 50 MB in a history.
 LARGE = 1280 << 10  # a payload that travels alone, with room for a codec to grow it
-SMALL = 32 << 10  # one of which a workflow task may send dozens
+SMALL = 16 << 10  # one of which a workflow task may send dozens
 BUDGET = 8 << 20  # a run's events; from here on only small values are stored
 SMALLEST_ROOM = 1 << 10
 

@@ -140,7 +140,7 @@ class SagaWorkflow:
             obstacle=None if reached in FINAL else self._obstacle,
             resting=self._finished if self._ending else self._resting.is_set(),
             rests=self._rests,
-            announced=self._driver.announced if self._driver.has_on_event else len(self._journal.events),
+            announced=self._driver.announced,
             workflow_id=info.workflow_id,
             execution=info.run_id,
             size=len(self._journal.text),

@@ -73,6 +73,8 @@ async def _agent(process):
     async with process.orchestrator.scope(RUN, atomic=plan.atomic, replay=replay, deadline=plan.deadline) as scope:
         schedule.entries += 1
         for turn in plan.turns:
+            if schedule.entries > 1 and schedule.weather.strikes("change of mind"):
+                continue
             calls = [_use_tool(schedule, name, order) for name, order in turn]
             if not all(await asyncio.gather(*calls) if len(calls) > 1 else [await calls[0]]):
                 break
@@ -90,8 +92,12 @@ async def _use_tool(schedule, name, order):
     tool = plan.tools[name]
     # A failure that goes to a person is theirs to repeat: both doing so would ask for the effect twice.
     for attempt in range(1 + plan.retries * (tool.on_failure in ("compensate", "skip"))):
+        call_id = f"{name}/{order}/{attempt}" if plan.replay == "call ids" else None
         try:
-            with tool_call(f"{name}/{order}/{attempt}") if plan.replay == "call ids" else nullcontext():
+            if plan.proposes and call_id:
+                with tool_call(call_id, proposal=True):
+                    await schedule.application.tools[name](order)
+            with tool_call(call_id) if call_id else nullcontext():
                 result = await schedule.application.tools[name](order)
         except AmbiguousCall:
             return True

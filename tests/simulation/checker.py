@@ -31,7 +31,7 @@ class Checker:
         self._grants = []
         self._quotes = {}
         self._rereads = {}
-        self._overwritable = {}  # how many of an effect's edits a person chose to overwrite
+        self._overwritable = {}  # the latest edit of each effect's target that a person chose to overwrite
 
     def fail(self, promise, text):
         self._note(f"PROBLEM {promise}: {text}")
@@ -48,6 +48,7 @@ class Checker:
         self._owner = owner
 
     def stored(self, events, status, writer):
+        """`writer` is the owner whose lease this write extends, if any."""
         if not self.events:
             self._owner = writer
         self._proved[writer] = self._proved.get(writer, 0) + 1
@@ -56,6 +57,7 @@ class Checker:
             if event["type"] == "intent":
                 if event["worker"] != self._owner:
                     self.fail("fencing", f"a former owner stored an intent for {event['step']}")
+                event["leased"] = event["worker"] == writer
                 self._unused_intents.append(event)
                 self._proved[writer] = 0
         self.events += events
@@ -83,13 +85,13 @@ class Checker:
                 if effect.step == step:
                     # A conditional write shows no diff, so forcing one covers whatever it finds.
                     blind = any(each["outcome"] == "conflict" for each in self.events_of(step, "outcome"))
-                    self._overwritable[effect] = float("inf") if blind else effect.edits
+                    self._overwritable[effect] = float("inf") if blind else self.world.latest_edit(effect)
 
     def quoted(self, process, step, fee):
         self._quotes[process, step] = fee
 
     def reread(self, process, effect):
-        self._rereads[process, effect] = effect.edits
+        self._rereads[process, effect] = self.world.edit_at_stake(effect)
 
     # What the services saw.
 
@@ -140,7 +142,9 @@ class Checker:
             return
         if not any(each.get("arguments") == {"order": request.order} for each in self.events_of(request.step)):
             self.fail("intent first", f"the arguments of the {request} are not stored")
-        if not self._owns(request) and not self._proved[intent["worker"]]:
+        if not intent["leased"]:
+            self.fail("fencing", f"the {request} was made after its lease was given up")
+        elif not self._owns(request) and not self._proved[intent["worker"]]:
             self.fail("fencing", f"the {request} was made on a lease that had long run out")
 
     def _check_approval(self, request):
@@ -160,7 +164,7 @@ class Checker:
         for effect in self.world.standing():
             if effect.id == request.target and effect.tool.guard:
                 # Only a conditional write closes the moment between a reread and its compensation.
-                visible = self._rereads.pop((request.process, effect), effect.edits)
+                visible = self._rereads.pop((request.process, effect), self.world.edit_at_stake(effect))
                 if visible > self._overwritable.get(effect, 0):
                     self.fail("overwrite", f"the {request} would overwrite someone's edit")
 

@@ -19,6 +19,9 @@ def too_early(record, request):
 
 def out_of_turn(record, request):
     """For a compensation."""
+    for other in record.world.requests:
+        if other.tool.pivot and other.kind == "action" and _is_unsettled(record, other):
+            yield f"while the pivot {other.step} was unknown"
     for effect in record.world.standing():
         if effect.step in record.left or effect.step == request.step:
             continue
@@ -28,6 +31,14 @@ def out_of_turn(record, request):
             yield f"while {effect.step}, which depends on it, stands"
         elif _goes_first(record, effect.step, request):
             yield f"before that of {effect.step}"
+
+
+def _is_unsettled(record, request):
+    """Nothing has been stored since its intent that says what became of it."""
+    events = record.events_of(request.step)
+    later = events[events.index(request.intent) :] if request.intent else []
+    said = {each.get("outcome") or each.get("answer") or each.get("decision") for each in later}
+    return said <= {None, "unknown", "overdue", "early", "none"}
 
 
 def _steps(record):

@@ -6,6 +6,7 @@ from random import Random
 TIMEOUT = 4.0
 LEASE = 30.0
 APPROVAL_TTL = 200.0
+_KINDS = ("automatic",) * 9 + ("mitigable", "read_only")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class ToolPlan:
     action: CallPlan
     undo: CallPlan | None
     harmless: bool  # undoing it does no harm if nothing happened
-    guard: str | None  # against others' edits: a "reread", or that and a "conditional" write
+    # Against others' edits: a "reread", that and a "conditional" write, or a reread of the one "shared" document.
+    guard: str | None
     has_fee: bool
     window: float | None
     own_key: bool
@@ -53,89 +55,104 @@ class Plan:
     # A scope's agent: its turns of (tool, order) calls, how it knows them again, and how it ends.
     turns: tuple[tuple[tuple[str, str], ...], ...]
     replay: str
+    proposes: bool  # it first asks whether a call needs approval
     retries: int
     ending: str
     tools: dict[str, ToolPlan] = field(repr=False)
 
 
+class _Dice(Random):
+    """In each plan a few features are common and the rest rare, so that those few meet often."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self._common = {}
+
+    def has(self, feature, chance):
+        is_common = self._common.setdefault(feature, self.random() < 0.2)
+        return self.random() < (0.65 if is_common else chance)
+
+
 def draw_plan(seed, most_steps):
-    random = Random(f"plan {seed}")
-    is_scope, parallel = random.random() < 0.5, random.random() < 0.4
+    dice = _Dice(f"plan {seed}")
+    is_scope, parallel = dice.random() < 0.5, dice.random() < 0.4
     steps = []
-    for index in range(random.randint(min(2, most_steps), most_steps)):
-        steps.append(_step(random, f"s{index}", steps, is_scope))
+    for index in range(dice.randint(min(2, most_steps), most_steps)):
+        steps.append(_step(dice, f"s{index}", steps, is_scope))
     calls = [(step.name, "first") for step in steps]
-    calls += [(random.choice(steps).name, "second")] * (random.random() < 0.4)
+    calls += [(dice.choice(steps).name, "second")] * (dice.random() < 0.4)
     turns = []
     for call in calls:
-        if turns and parallel and random.random() < 0.6:
+        if turns and parallel and dice.random() < 0.6:
             turns[-1] += (call,)
         else:
             turns.append((call,))
     return Plan(
         is_scope=is_scope,
         parallel=parallel,
-        atomic=not is_scope or random.random() < 0.75,
-        deadline=random.choice((3.0, 60.0)) if random.random() < 0.15 else None,
-        has_approver=random.random() < 0.3,
+        atomic=not is_scope or dice.random() < 0.7,
+        deadline=dice.choice((0.3, 3.0, 60.0)) if dice.random() < 0.2 else None,
+        has_approver=dice.random() < 0.3,
         steps=tuple(steps),
         turns=tuple(turns) if is_scope else (),
-        replay=random.choice(("call ids", "replay", "neither")),
-        retries=random.choice((0, 1, 2)),
-        ending=random.choice(("return",) * 4 + ("raise", "raise", "abort", "commit", "suspend")),
+        replay=dice.choice(("call ids", "call ids", "replay", "neither")),
+        proposes=dice.random() < 0.3,
+        retries=dice.choice((0, 1, 2)),
+        ending=dice.choice(("return",) * 4 + ("raise", "raise", "abort", "commit", "suspend")),
         tools={tool.name: tool for step in steps for tool in (step, *step.alternatives)},
     )
 
 
-def _step(random, name, earlier, is_scope):
-    kind = random.choice(("automatic",) * 9 + ("mitigable", "irreversible", "read_only"))
-    pivot = kind == "irreversible" or (kind == "automatic" and random.random() < 0.04)
-    other_kinds = ("automatic", "irreversible") if pivot else ("automatic",)
+def _step(dice, name, earlier, is_scope):
+    pivot = dice.has("pivot", 0.05) and (bool(earlier) or dice.random() < 0.3)
+    kind = dice.choice(("irreversible", "irreversible", "automatic") if pivot else _KINDS)
     alternatives = []
-    while kind != "read_only" and len(alternatives) < 2 and random.random() < 0.2:
-        other = random.choice(other_kinds)
-        alternatives.append(_tool(random, f"{name}-or{len(alternatives)}", name, other, other == "irreversible"))
+    while kind != "read_only" and len(alternatives) < 2 and dice.has("alternative", 0.08):
+        other = dice.choice(("automatic", "irreversible")) if pivot else "automatic"
+        alternatives.append(_tool(dice, f"{name}-or{len(alternatives)}", name, other, other == "irreversible"))
     return _tool(
-        random,
+        dice,
         name,
         name,
         kind,
         pivot,
-        priority=random.choice((0, 0, 0, 1, 2)),
-        depends_on=tuple(step.name for step in earlier if random.random() < 0.35),
-        on_failure=random.choice(("compensate",) * 7 + ("skip", "ask", "hook")),
-        defer=is_scope and kind != "read_only" and random.random() < 0.15,
+        priority=dice.choice((0, 0, 0, 1, 2)),
+        depends_on=tuple(step.name for step in earlier if dice.has("dependency", 0.25)),
+        on_failure=dice.choice(("skip", "ask", "hook")) if dice.has("on_failure", 0.15) else "compensate",
+        defer=is_scope and kind != "read_only" and dice.has("defer", 0.05),
         alternatives=tuple(alternatives),
     )
 
 
-def _tool(random, name, slot, kind, pivot, **more):
+def _tool(dice, name, slot, kind, pivot, **more):
     undoable = kind in ("automatic", "mitigable")
-    harmless = undoable and random.random() < 0.2
-    guarded = kind == "automatic" and not harmless and random.random() < 0.35
+    harmless = undoable and dice.has("harmless", 0.1)
+    guard = None
+    if kind == "automatic" and not harmless:
+        guard = "shared" if dice.has("shared", 0) else dice.choice((None,) * 6 + ("reread", "reread", "conditional"))
     return ToolPlan(
         name=name,
         slot=slot,
         kind=kind,
         pivot=pivot,
-        action=_call(random, 0.5 if kind == "irreversible" else 0.15),
-        undo=_call(random, 0.1) if undoable else None,
+        action=_call(dice, "action"),
+        undo=_call(dice, "compensation") if undoable else None,
         harmless=harmless,
-        guard=random.choice(("reread", "reread", "conditional")) if guarded else None,
-        has_fee=undoable and random.random() < 0.12,
-        window=20.0 if undoable and random.random() < 0.08 else None,
-        own_key=random.random() < 0.15,
-        snapshot=random.random() < 0.1,
+        guard=guard,
+        has_fee=undoable and dice.has("fee", 0.02),
+        window=20.0 if undoable and dice.random() < 0.08 else None,
+        own_key=dice.random() < 0.15,
+        snapshot=guard == "shared" or dice.random() < 0.1,
         **more,
     )
 
 
-def _call(random, approvals):
+def _call(dice, kind):
     return CallPlan(
-        idempotent=random.choice((False,) * 6 + (True,) * 3 + (8.0,)),
-        lookup=random.random() < 0.45,
-        approval=random.choice(("option", "option", "hook", "policy")) if random.random() < approvals else None,
-        check=random.random() < 0.1,
-        retry=random.choice((1, 2, 3, 3)),
-        settle=random.choice((2.0, 5.0, 5.0, 15.0)),
+        idempotent=dice.choice((True, True, True, 8.0)) if dice.has("idempotent", 0.3) else False,
+        lookup=dice.has("lookup", 0.35),
+        approval=dice.choice(("option", "option", "hook", "policy")) if dice.has(f"approve {kind}", 0.05) else None,
+        check=dice.random() < 0.1,
+        retry=dice.choice((1, 2, 3, 3)),
+        settle=dice.choice((2.0, 5.0, 5.0, 15.0)),
     )

@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -12,12 +13,28 @@ from pathlib import Path
 
 from simulation.kills import kill_at_random
 from simulation.schedule import simulate
+from simulation.timeline import Endless
 
 _MOST_SHOWN = 10
+_MOST_CPU_SECONDS = 10
+
+
+def _watched(seed):
+    """Virtual time cannot notice a loop that never waits."""
+
+    def interrupt(*_):
+        raise Endless
+
+    signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS, _MOST_CPU_SECONDS)
+    try:
+        return simulate(seed)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def _play(seed):
-    schedule = simulate(seed)
+    schedule = _watched(seed)
     return seed, schedule.checker.status, schedule.weather.struck, schedule.problems
 
 
@@ -69,7 +86,7 @@ def main(arguments=None):
     parser.add_argument("--replay", type=int, metavar="SEED", help="only print the story of that schedule")
     options = parser.parse_args(arguments)
     if options.replay is not None:
-        schedule = simulate(options.replay)
+        schedule = _watched(options.replay)
         print(schedule.story())
         return int(bool(schedule.problems))
     began, problems = time.monotonic(), 0

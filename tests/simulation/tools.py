@@ -56,6 +56,7 @@ def _declare(tool):
         alternatives=[_declare(other) for other in tool.alternatives],
         idempotency_key=key if tool.own_key else None,
         snapshot=_snapshot if tool.snapshot else None,
+        external_id=_document if tool.guard == "shared" else None,
         defer=tool.defer,
         **options,
     )(act)
@@ -65,11 +66,14 @@ def _compensation(tool):
     async def undo(order, result):
         await _call(tool, "compensation", order, result["id"])
 
+    async def restore(order, result, snapshot):
+        return await _call(tool, "compensation", order, result["id"], snapshot)
+
     async def undo_whatever_stands(order):
         await _call(tool, "compensation", order)
 
     return Compensation(
-        undo_whatever_stands if tool.harmless else undo,
+        undo_whatever_stands if tool.harmless else restore if tool.guard == "shared" else undo,
         window=tool.window,
         cost=_fee if tool.has_fee else None,
         **({"reread": _reread, "version": "version"} if tool.guard else {}),
@@ -98,12 +102,12 @@ def _call_options(tool, kind):
     }
 
 
-async def _call(tool, kind, order, target=None):
+async def _call(tool, kind, order, target=None, restores=None):
     process, call = here(), current()
     schedule = process.schedule
     if process.dead:
         raise ConnectionResetError
-    request = Request(tool, order, kind, call.step, call.key, process, target, call.forced)
+    request = Request(tool, order, kind, call.step, call.key, process, call.forced, target, restores)
     schedule.note(f"call: {request}")
     schedule.checker.called(request)
     schedule.world.requests.append(request)
@@ -187,7 +191,7 @@ async def _reread(result):
     if effect is None:
         return None
     schedule.checker.reread(here(), effect)
-    found = effect.as_it_is
+    found = schedule.world.target_of(effect)
     schedule.maybe_edit()
     return found
 
@@ -204,8 +208,11 @@ async def _check():
 
 
 async def _snapshot():
-    await _hook()
-    return "before"
+    return (await _hook()).world.document
+
+
+async def _document():
+    return "document"
 
 
 async def _wants_approval():

@@ -4,7 +4,7 @@ CALL = ("refusal", "transient", "pause", "lost request", "lost reply", "late lan
 HOOK = ("hook error", "slow hook")
 LEDGER = ("write refused", "write unconfirmed", "read error", "outage")
 PROCESS = ("crash", "freeze", "cancel", "shutdown")
-OTHER = ("edit", "fee rise", "failed check", "denial", "absence")
+OTHER = ("edit", "fee rise", "failed check", "denial", "absence", "change of mind")
 KINDS = (*CALL, *HOOK, *LEDGER, *PROCESS, *OTHER)
 # Writes are many, so their faults are rarer each.
 _RATES = dict.fromkeys((*LEDGER, *PROCESS), 0.06) | dict.fromkeys(("edit", "fee rise"), 0.4)

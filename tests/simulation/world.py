@@ -16,8 +16,9 @@ class Request:
     step: str
     key: str
     process: object
-    target: int | None = None  # the effect that a compensation was told to undo
     forced: bool = False
+    target: int | None = None  # the effect that a compensation was told to undo
+    restores: dict | None = None  # the snapshot that it was told to put back
     intent: dict | None = None
     running: bool = True
     may_land: bool = True
@@ -34,16 +35,13 @@ class Effect:
     order: str
     step: str
     key: str | None
+    version: int = 0
     undone: int = 0
     edits: int = 0
 
     @property
     def result(self):
-        return {"id": self.id, "version": 0}
-
-    @property
-    def as_it_is(self):
-        return None if self.undone else {"id": self.id, "version": self.edits}
+        return {"id": self.id, "version": self.version}
 
 
 @dataclass
@@ -51,6 +49,9 @@ class World:
     effects: list[Effect] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     fees: dict[str, int] = field(default_factory=lambda: defaultdict(lambda: 5))
+    # The shared document names who wrote its contents: an effect by its id, or someone's nth edit as -n.
+    document: dict = field(default_factory=lambda: {"id": 0, "version": 0})
+    _edits: int = 0
     _keys: dict[tuple[str, str, str], tuple[float, object]] = field(default_factory=dict)
     _made: int = 0
 
@@ -65,8 +66,33 @@ class World:
 
     def make(self, tool, order, step, key):
         self._made += 1
-        self.effects.append(Effect(self._made, tool, order, step, key))
+        version = self._write(self._made)["version"] if tool.guard == "shared" else 0
+        self.effects.append(Effect(self._made, tool, order, step, key, version))
         return self.effects[-1]
+
+    def _write(self, author):
+        self.document = {"id": author, "version": self.document["version"] + 1}
+        return self.document
+
+    def edit(self, effect):
+        """Someone else changes its target."""
+        if effect.tool.guard == "shared":
+            self._edits += 1
+            self._write(-self._edits)
+        else:
+            effect.edits += 1
+
+    def target_of(self, effect):
+        if effect.tool.guard == "shared":
+            return self.document
+        return None if effect.undone else {"id": effect.id, "version": effect.edits}
+
+    def edit_at_stake(self, effect):
+        """The number of the edit that undoing it would overwrite, or 0."""
+        return max(0, -self.document["id"]) if effect.tool.guard == "shared" else effect.edits
+
+    def latest_edit(self, effect):
+        return self._edits if effect.tool.guard == "shared" else effect.edits
 
     def look_up(self, tool, kind, key):
         return self._keys.get((tool.name, kind, key), (0.0, None))[1]
@@ -91,7 +117,7 @@ class World:
                 return []
             for effect in changed:
                 effect.undone += 1
-            request.answer = True
+            request.answer = self._write(request.restores["id"]) if tool.guard == "shared" else True
         self._keys.setdefault(key, (now, request.answer))
         return changed
 

@@ -1,6 +1,7 @@
 """Decisions, takeovers and late results that arrive in the middle of a tool call."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -14,6 +15,7 @@ from amends import (
     RunBusy,
     SagaFailed,
     compensable,
+    current,
     tool_call,
 )
 from amends.testing import FakeClock
@@ -153,3 +155,28 @@ def test_proposing_a_deferred_call_does_not_queue_it(app, world):
     with app.scope(), tool_call("call-1", proposal=True):
         assert compensable(compensate=lambda: None, defer=True, name="mail")(lambda: None)() is None
     assert app.expect("completed", "").steps == {}
+
+
+@pytest.mark.parametrize(("idempotent", "attempts"), [(True, 2), (False, 1)])
+def test_a_cancelled_call_that_is_asked_for_again_is_repeated_only_if_that_is_safe(idempotent, attempts):
+    keys, reached = [], asyncio.Event()
+
+    @compensable(compensate=lambda: None, idempotent=idempotent)
+    async def pay() -> str:
+        keys.append(current().key)
+        if len(keys) == 1:
+            reached.set()
+            await asyncio.Event().wait()
+        return "paid"
+
+    async def agent():
+        async with Orchestrator(MemoryLedger(), clock=FakeClock()).scope():
+            first = asyncio.create_task(pay())
+            await reached.wait()
+            first.cancel()
+            await asyncio.wait([first])
+            await pay()
+
+    with contextlib.nullcontext() if idempotent else pytest.raises(OutcomeUnknown):
+        asyncio.run(agent())
+    assert keys == keys[:1] * attempts

@@ -2,14 +2,15 @@
 
 import dataclasses
 import time
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
 
-from amends import DefinitionError, InvalidInput, Saga, Transient, compensable
-from support.app import RUN
+from amends import DefinitionError, Failed, InvalidInput, NestedCall, Saga, Transient, compensable
+from support.app import RUN, sync_only
 from support.ledgers import in_memory
-from support.world import REFUSED, raising
+from support.world import LOST_REQUEST, REFUSED, raising
 
 pytestmark = in_memory
 
@@ -96,9 +97,32 @@ def test_an_argument_of_the_wrong_kind_is_named(app):
         app.work(lambda: True)
 
 
-def test_bytes_for_a_parameter_with_no_type_are_refused_before_any_effect(app):
-    written = []
-    saga = Saga("upload").step("write", lambda data: written.append(data), compensate=lambda: None)
-    with pytest.raises(InvalidInput, match="annotate the parameter as bytes"):
-        app.run(saga, {"data": b"text"})
-    assert written == []
+def test_a_failure_that_a_lookup_finds_is_no_success(app, world):
+    def verify(result):
+        if result == "declined":
+            raise Failed("declined")
+
+    world.script("pay", LOST_REQUEST)
+    app.play(world.saga("pay", pay={"verify": verify, "lookup": lambda: "declined"}))
+    app.expect("needs_attention", "", unresolved="pay")
+
+
+@sync_only
+@pytest.mark.parametrize("threaded", [False, True])
+def test_bind_does_not_let_a_tool_be_called_inside_a_step(app, world, threaded):
+    @compensable(compensate=lambda: None)
+    def outer() -> None:
+        with ThreadPoolExecutor() as threads, pytest.raises(NestedCall):
+            threads.submit(scope.bind(inner)).result() if threaded else bound()
+
+    inner = world.tool("mail")
+    with app.scope() as scope:
+        bound = scope.bind(inner)
+        outer()
+    assert world.calls == []
+
+
+@pytest.mark.parametrize("name", ["policy", "approver", "on_event", "on_attention"])
+def test_an_observer_that_could_never_be_called_is_refused(boot, name):
+    with pytest.raises(DefinitionError, match=f"'{name}' must take one argument"):
+        boot(**{name: lambda: None})

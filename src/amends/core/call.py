@@ -60,6 +60,11 @@ class CallState:
     def awaits_approval(self) -> bool:
         return self.approval is not None and self.approver is None
 
+    @property
+    def dropped(self) -> bool:
+        """Its caller was cancelled before the outcome was known."""
+        return self.verdict is None and self.refusal == "cancelled"
+
     def begin(self, intent: ev.Intent) -> None:
         self.running = intent
         self.intents[intent.attempt] = intent.worker
@@ -157,6 +162,12 @@ class CallState:
 
     def fail(self, at: float) -> None:
         self.verdict, self.finished_at, self.doubts = "failed", at, ()
+
+    def rejoin(self) -> None:
+        """A new caller wants the call that paused, or that the last one cancelled."""
+        self.paused = False
+        if self.dropped:
+            self.refusal, self.retry_at = None, 0.0
 
     def restart(self) -> None:
         """A person's `retry` or `force`: a fresh round of attempts under the same key."""

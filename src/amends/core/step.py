@@ -105,7 +105,7 @@ class Step:
         elif isinstance(event, ev.Resolved):
             self._resolve(call, event)
         elif isinstance(event, ev.Rejoined):
-            call.paused = False
+            call.rejoin()
         elif isinstance(event, ev.GatesAdded):
             self._adopt(event.rules)
 

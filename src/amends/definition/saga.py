@@ -215,8 +215,6 @@ class Saga:
             elif (name, codec) not in checked:
                 checked.add((name, codec))
                 try:
-                    if codec.annotation is Any and isinstance(fields[name], bytes):
-                        raise Unstorable("it would arrive as base64 text; annotate the parameter as bytes")
                     if holds_bytes(codec.annotation):  # text would otherwise be read as base64
                         stored[name] = codec.store(fields[name])
                     codec.load(stored[name])

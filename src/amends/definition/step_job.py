@@ -14,7 +14,7 @@ from amends.definition.job import Job, ObserverJob
 from amends.definition.options import LONGEST, amount, label, one_of
 from amends.definition.values import Unstorable, untyped
 from amends.engine.requests import Invoke, Reply
-from amends.errors import DefinitionError, Transient
+from amends.errors import DefinitionError, Failed, Transient
 
 
 def job_for(bindings: Bindings, request: Invoke, view: View) -> Job:
@@ -113,6 +113,15 @@ class StepJob(FillingJob):
             return Reply("absent")
         if not found:
             return Reply("unknown", error=Fault(message=f"its lookup answered {found!r}; only None means no trace"))
+        if "verify" in self.call.hooks and found is not True:
+            try:
+                if await self._ask(self.call.hooks["verify"], found) is False:
+                    raise Failed("it returned False")
+            except Exception as error:
+                if stated_ending(error):  # not "no trace": a repeat on a misread answer would be a duplicate
+                    return Reply(
+                        "unknown", error=Fault(message=f"verify refused what its lookup found: {fault(error).message}")
+                    )
         returns_nothing = self.tool.result_codec.annotation is type(None) or self.request.kind == "compensation"
         if found is True and not returns_nothing and not self._true_may_be_the_result():
             return Reply("succeeded", unstored="its lookup answered True, not the result")

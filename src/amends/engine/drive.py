@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Container
 from contextlib import suppress
+from inspect import GEN_CREATED, getgeneratorstate
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda
+from amends.core.agenda import Agenda, Level
 from amends.core.moves import Move, event_without_call, next_move
 from amends.core.rules import PATIENCE
 from amends.core.step import Step
@@ -39,8 +40,7 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
                 continue
             level = run.agenda.level(step.name)
             if len(run.busy) < MAX_PARALLEL and all(level <= other for other in run.busy.values()):
-                run.busy[step.name] = level
-                yield Spawn(_work_beside(run, step.name, move))
+                yield from _spawn(run, step.name, move, level)
                 continue
         if run.busy:
             yield from run.wait(_future(deadline_in_force(run.agenda), run.now))
@@ -93,6 +93,19 @@ def can_move_soon(move: Move, now: float) -> bool:
     if move.what == "approval":
         return move.at <= now
     return move.what not in ("done", "held", "paused", "stuck") and move.at - now <= PATIENCE
+
+
+def _spawn(run: Run, name: str, move: Move, level: Level) -> Procedure[None]:
+    beside = _work_beside(run, name, move)
+    try:
+        run.busy[name] = level
+        yield Spawn(beside)
+    except BaseException:
+        if getgeneratorstate(beside) == GEN_CREATED:  # nothing else would ever free the step
+            beside.close()
+            run.busy.pop(name, None)
+            run.agenda.current().offer(name)
+        raise
 
 
 def _work_beside(run: Run, name: str, first: Move) -> Procedure[None]:

@@ -103,7 +103,7 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
         raise _closed(call, f"run {run.id!r} {reason}")
     if found is not None:
         new_id = call.call_id is not None and call.call_id not in found.step.call_ids
-        if not (found.ambiguous or run.released) and (new_id or found.step.action.paused):
+        if not (found.ambiguous or run.released) and (new_id or found.step.action.paused or found.step.action.dropped):
             run.emit(ev.Rejoined(at=run.now, step=found.step.name, call_id=call.call_id), fact=True)
         return found
     if len(state.steps) >= MAX_STEPS:

@@ -54,12 +54,17 @@ class Driver:
         resume: Callable[[Any], Any] = procedure.send
         answer: Any = None
         while True:
-            with run.lock:
-                run.now = self.clock.now()
-                try:
+            try:
+                with run.lock:
+                    run.now = self.clock.now()
                     request = resume(answer)
-                except StopIteration as stop:
-                    return stop.value  # type: ignore[no-any-return]
+            except StopIteration as stop:
+                return stop.value  # type: ignore[no-any-return]
+            except KeyboardInterrupt as interrupt:
+                if inspect.getgeneratorstate(procedure) == inspect.GEN_CLOSED:
+                    raise
+                resume, answer = procedure.throw, interrupt  # it struck out here, and the procedure must tidy up
+                continue
             try:
                 answer = None
                 if isinstance(request, Invoke):
@@ -137,12 +142,12 @@ class Driver:
     async def _fly(self, run: LiveRun, job: Job) -> Reply:
         """Runs a job elsewhere, and waits for it no longer than its timeout."""
         flight = Flight(run, job, self.bell(), self.committer)
-        if job.is_async:
-            flight.start_on(self.loop_for(run), partial(self.perform, run, job, self._call_awaiting))
-        else:
-            work = self.perform(run, job, partial(self._call_blocking, run, job))
-            self.pool.submit(partial(copy_context().run, lambda: flight.land(finish(work))))
         try:
+            if job.is_async:
+                flight.start_on(self.loop_for(run), partial(self.perform, run, job, self._call_awaiting))
+            else:
+                work = partial(self.perform, run, job, partial(self._call_blocking, run, job))
+                self.pool.submit(partial(copy_context().run, flight.perform_here, work))
             await flight.bell.wait(job.timeout)
             if flight.reply is None and job.is_async:
                 flight.bell = self.bell()

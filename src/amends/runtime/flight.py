@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from amends.definition.job import Job
 from amends.engine.requests import Reply
 from amends.runtime.committer import Committer, Ticket
 from amends.runtime.live import LiveRun
-from amends.runtime.threads import Bell, call_on, running_loop
+from amends.runtime.threads import Bell, call_on, finish, running_loop
 
 _airborne: set["Flight"] = set()  # a loop holds its tasks only weakly
 
@@ -21,10 +22,20 @@ class Flight:
         self._run, self._job, self.bell, self._committer = run, job, bell, committer
         self._cancellable = job.is_async and job.request.hook == "attempt" and job.request.kind == "action"
         self.reply: Reply | None = None
-        self._detached = self._timed_out = False
+        self._detached = self._timed_out = self._begun = False
         self._task: asyncio.Task[None] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._began = time.monotonic()
+
+    def _begin(self) -> bool:
+        """False if its waiter was interrupted first, and has recorded that no call was made."""
+        with self._run.lock:
+            self._begun = self.reply is None
+        return self._begun
+
+    def perform_here(self, work: Callable[[], Coroutine[Any, Any, Reply]]) -> None:
+        if self._begin():
+            self.land(finish(work()))
 
     def start_on(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[Reply]]) -> None:
         self._loop = loop
@@ -44,6 +55,9 @@ class Flight:
     async def _perform(self, work: Callable[[], Awaitable[Reply]]) -> None:
         if self._task is not None:
             self._task.remove_done_callback(self._never_began)  # landing from here saves a turn of the loop
+        if not self._begin():
+            _airborne.discard(self)
+            return
         reply = await work()
         if self._timed_out and reply.ending == "unknown" and isinstance(reply.exception, asyncio.CancelledError):
             reply = self._job.timed_out(still_running=False)
@@ -51,6 +65,7 @@ class Flight:
             self.land(reply)
 
     def _never_began(self, task: object) -> None:
+        _airborne.discard(self)
         if self.reply is None:
             self.land(Reply("withdrawn", delay=0.0))
 
@@ -82,6 +97,10 @@ class Flight:
         """Stops waiting. Returns the reply if it came after all."""
         run, request = self._run, self._job.request
         with run.lock:
+            if interrupted and not self._begun:
+                self.reply = Reply("withdrawn", delay=0.0)
+                if self._cancellable:
+                    run.cancels.pop(request.step, None)
             if request.late is None:
                 self.cancel()
             elif self.reply is None:

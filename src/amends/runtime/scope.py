@@ -14,7 +14,7 @@ from amends.core.matching import ToolCall, Visit
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.verdicts import FINAL, status
-from amends.definition.context import CallSite, Place, call_site, place
+from amends.definition.context import CallSite, Current, Place, call_site, place
 from amends.definition.faults import storable
 from amends.definition.frameworks import is_pause
 from amends.definition.function import is_async
@@ -97,17 +97,22 @@ class Scope:
         self._suspensions.discard(cause)
 
     def bind(self, fn: F) -> F:
-        """`fn`, made to run in this scope on whichever thread or task calls it."""
+        """`fn`, made to run in this scope on whichever thread or task calls it. A step stays a step."""
+        bound_in = place.get()
+
+        def here() -> Place:
+            steps = (each for each in (place.get(), bound_in) if isinstance(each, Current))
+            return next((step for step in steps if step.run_id == self.run_id), self)
 
         def bound(*args: Any, **kwargs: Any) -> Any:
-            token = place.set(self)
+            token = place.set(here())
             try:
                 return fn(*args, **kwargs)
             finally:
                 place.reset(token)
 
         async def abound(*args: Any, **kwargs: Any) -> Any:
-            token = place.set(self)
+            token = place.set(here())
             try:
                 return await fn(*args, **kwargs)
             finally:

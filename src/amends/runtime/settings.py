@@ -1,6 +1,8 @@
 """Checking the options that govern every run of an orchestrator or a worker."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -24,6 +26,11 @@ def configure(
     for name, fn in (*observers.items(), *(provide or {}).items()):
         if not callable(fn):
             raise DefinitionError(f"{where}: {name!r} must be given as a function, not a {type(fn).__name__}")
+        try:
+            with suppress(ValueError):  # a built-in may have no signature
+                inspect.signature(fn, follow_wrapped=False).bind(None)
+        except TypeError:
+            raise DefinitionError(f"{where}: {name!r} must take one argument") from None
     settings = Settings(
         approval_ttl=seconds(where, "approval_ttl", approval_ttl),
         auto_approve_cost=Decimal(amount(f"{where}: auto_approve_cost", auto_approve_cost)),

@@ -172,6 +172,8 @@ class Step:
             call.forced += (call.refusal or "check",)
             call.restart()
         else:
+            if call.refusal == "conflict":  # a new one, which an earlier `force` did not cover
+                call.forced = tuple(each for each in call.forced if each != "conflict")
             call.restart()
             call.approval = call.approver = self.choice = None
             if event.result is not None:

@@ -205,7 +205,8 @@ class Saga:
             try:
                 stored[name] = (self._field_codecs.get(name) or untyped()).dump(untyped().validate(value))
             except Unstorable as error:
-                fix = "; pass secrets and clients with unrecorded= and provide=" if "MiB" not in str(error) else ""
+                is_live = "secret" in str(error) or "unknown type" in str(error)
+                fix = "; pass secrets and clients with unrecorded= and provide=" if is_live else ""
                 raise InvalidInput(f"saga {self.name!r}: the input {name!r} cannot be stored: {error}{fix}") from None
         checked: set[tuple[str, Codec]] = set()
         for index, tool, function, name, codec in self._readers:

@@ -92,6 +92,8 @@ class Gates:
             raise self._refuse(
                 "result_lost", f"it needs the step's result, which is not stored: {step.action.unstored}"
             )
+        if "snapshot" in step.action.rules.hooks and not step.action.intents:
+            raise self._refuse("result_lost", "the step was done by hand, so no snapshot was taken to go back to")
         acted_at = step.action.finished_at or step.action.started_at or now
         if rules.window is not None and now > acted_at + rules.window and "window" not in call.forced:
             raise self._refuse("window", f"its window of {rules.window:g} s has closed")

@@ -17,7 +17,17 @@ from amends.runtime.committer import Committer, Ticket
 from amends.runtime.flight import Flight
 from amends.runtime.live import LiveRun
 from amends.runtime.logs import log
-from amends.runtime.threads import Bell, LoopBell, Pool, ThreadBell, finish, on_thread, running_loop, start_task
+from amends.runtime.threads import (
+    Bell,
+    LoopBell,
+    Pool,
+    ThreadBell,
+    call_awaiting,
+    finish,
+    on_thread,
+    running_loop,
+    start_task,
+)
 
 T = TypeVar("T")
 _GRACE = 0.05  # real seconds for a call that is just ending, before we go on without it
@@ -144,7 +154,7 @@ class Driver:
         flight = Flight(run, job, self.bell(), self.committer)
         try:
             if job.is_async:
-                flight.start_on(self.loop_for(run), partial(self.perform, run, job, self._call_awaiting))
+                flight.start_on(self.loop_for(run), partial(self.perform, run, job, partial(call_awaiting, self.pool)))
             else:
                 work = partial(self.perform, run, job, partial(self._call_blocking, run, job))
                 self.pool.submit(partial(copy_context().run, flight.perform_here, work))
@@ -167,14 +177,6 @@ class Driver:
         failed, value = asyncio.run_coroutine_threadsafe(limited, self.loop_for(run)).result()
         if failed:
             raise value
-        return value
-
-    async def _call_awaiting(self, function: Callable[[], Any], is_async: bool) -> Any:
-        value = function() if is_async else await on_thread(self.pool, function)
-        if is_async or inspect.isawaitable(value):
-            value = await value
-        while inspect.iscoroutine(value):  # `return client.cancel()`, with no `await`, has done nothing yet
-            value = await value
         return value
 
 

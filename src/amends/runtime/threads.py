@@ -1,6 +1,7 @@
 """The orchestrator's own daemon threads, which never keep a process alive and end when idle."""
 
 import asyncio
+import inspect
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterable
@@ -195,3 +196,12 @@ async def on_thread(pool: Pool, work: Callable[[], T], abandon: Callable[[T], ob
             outcome.add_done_callback(lambda done: pool.submit(lambda: done.exception() or abandon(done.result())))
         raise
     return outcome.result()
+
+
+async def call_awaiting(pool: Pool, function: Callable[[], Any], is_async: bool) -> Any:
+    value = function() if is_async else await on_thread(pool, function)
+    if is_async or inspect.isawaitable(value):
+        value = await value
+    while inspect.iscoroutine(value):  # `return client.cancel()`, with no `await`, has done nothing yet
+        value = await value
+    return value

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -103,13 +104,17 @@ class Queue:
         )
         return self._processes[-1]
 
-    def stop_workers(self):
+    def stop_workers(self, meanwhile=None):
         for process in self._processes:
             process.kill()
             process.wait()
         while self._workers:
             worker, running = self._workers.pop()
-            self.wait(worker.shutdown())
+            stopping = self.begin(worker.shutdown())
+            if meanwhile is not None:
+                time.sleep(1)  # for it to stop polling
+                meanwhile()
+            stopping.result(PATIENCE)
             running.result(PATIENCE)
 
     def shell(self, command):

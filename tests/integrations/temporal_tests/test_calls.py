@@ -165,8 +165,7 @@ def test_a_worker_that_shuts_down_lets_its_call_end_and_undoes_nothing(temporal,
     temporal.worker(saga := world.saga("flight hotel"))
     temporal.start(saga, run_id=temporal.id)
     gate.wait_for_caller()
-    threading.Timer(0.5, gate.open).start()
-    temporal.stop_workers()
+    temporal.stop_workers(meanwhile=gate.open)
     temporal.worker(saga)
     assert (temporal.run(saga).status, world.calls) == ("completed", ["flight", "hotel"])
 
@@ -218,6 +217,29 @@ def test_an_activity_that_reaches_a_worker_with_other_code_is_not_called_there(t
     temporal.stop_workers()
     temporal.worker(saga)
     assert (temporal.run(saga).status, world.effects, stray.calls) == ("completed", "+flight", [])
+
+
+def test_a_gate_that_a_deploy_adds_guards_a_run_that_is_under_way(temporal, world):
+    before, after = world.saga("flight hotel"), world.saga("flight hotel", hotel={"approval": True})
+    gate = world.hold("flight")
+    temporal.worker(before)
+    temporal.start(before, run_id=temporal.id)
+    gate.wait_for_caller()
+    temporal.stop_workers(meanwhile=gate.open)
+    temporal.worker(after)
+    report = temporal.run(after)
+    assert (report.status, report.todo[0].approval.step, world.effects) == ("waiting", "hotel", "+flight")
+
+
+def test_a_coroutine_that_a_call_forgot_to_await_is_awaited(temporal, world):
+    async def book():
+        return world.create("flight", current().key)
+
+    async def forgetful():
+        return book()
+
+    temporal.worker(saga := Saga("trip").step("flight", forgetful, compensate=world.undo("flight")))
+    assert (temporal.run(saga).steps["flight"].result, world.effects) == ("flight-1", "+flight")
 
 
 def test_observers_see_the_run_and_the_policy_is_the_workers(temporal, world):

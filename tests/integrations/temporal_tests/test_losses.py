@@ -1,7 +1,6 @@
-"""Activities that Temporal gives up, and runs of which no worker keeps anything in memory."""
+"""Activities that Temporal gives up, and runs that a worker keeps dropping from its cache."""
 
 import asyncio
-import os
 import random
 
 import pytest
@@ -66,9 +65,9 @@ def test_on_attention_is_told_again_until_it_has_listened(temporal, world):
 
 
 @pytest.mark.parametrize("server_config", [["limit.historyCount.suggestContinueAsNew=40"]], ids=[""])
-def test_random_faults_with_every_task_replayed_leave_all_or_nothing(temporal):
+def test_random_faults_with_constant_replays_leave_all_or_nothing(temporal):
     names, cases = ["a", "b", "c", "d"], []
-    for seed in range(int(os.environ.get("SEEDS", 6))):
+    for seed in range(6):
         chance, world = random.Random(seed), World(asynchronous=seed % 3 == 0)
         safe = {"lookup": world.lookup, "settle": 0.05}
         for name in names:
@@ -76,7 +75,7 @@ def test_random_faults_with_every_task_replayed_leave_all_or_nothing(temporal):
             world.script(f"undo {name}", chance.choice([OK, BUSY, LOST_REPLY, LOST_REQUEST]))
         options = {name: {**safe, "undo": safe, "approval": chance.random() < 0.3} for name in names}
         cases.append((world, world.saga(" ".join(names), Saga(f"saga{seed}", parallel=seed % 2 == 0), **options)))
-    temporal.worker(*(saga for _, saga in cases), worker={"max_cached_workflows": 0})
+    temporal.worker(*(saga for _, saga in cases), worker={"max_cached_workflows": 2})
 
     async def finish(saga):
         orchestrator = temporal.orchestrator

@@ -1,14 +1,14 @@
 """The worker's side: running the engine's jobs as activities, and keeping their time limits."""
 
 import asyncio
-import inspect
 import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from pydantic_core import to_json
 from temporalio import activity
@@ -30,8 +30,8 @@ from amends.integrations.temporal.reports import report_of
 from amends.report.model import Report
 from amends.report.subjects import subject_of
 from amends.runtime.logs import log
-from amends.runtime.registry import Registry, saga_obstacle
-from amends.runtime.threads import Pool, on_thread
+from amends.runtime.registry import Registry, added_gates, saga_obstacle
+from amends.runtime.threads import Pool, call_awaiting
 
 _GRACE = 0.05  # seconds for a cancelled call to end, before it counts as overdue
 _MOST_REMEMBERED = 256  # runs; a worker never hears that one has finished
@@ -48,8 +48,15 @@ class Activities:
     @activity.defn(name=wire.ADMIT)
     async def admit(self, events: RawValue) -> RawValue:
         state = Journal.parse(_run_id(), events.payload.data).state()
-        obstacle = saga_obstacle(state, self._registry.saga_of(state), self._registry.provide)
-        return wire.Terms(settings=self._settings, has_on_event="on_event" in self._observers, obstacle=obstacle).pack()
+        saga = self._registry.saga_of(state)
+        obstacle = saga_obstacle(state, saga, self._registry.provide)
+        gates = [] if obstacle else added_gates(state, state.at, saga, Memory())
+        return wire.Terms(
+            settings=self._settings,
+            has_on_event="on_event" in self._observers,
+            obstacle=obstacle,
+            gates=cast("list[ev.GatesAdded]", gates),
+        ).pack()
 
     @activity.defn(name=wire.RECALL)
     async def recall(self, given: RawValue, offset: int) -> RawValue:
@@ -116,7 +123,10 @@ class Activities:
         request = work.request
         if request.hook in _OBSERVERS:
             return request.hook in self._observers
-        if work.rules is None or request.step not in saga.tools or misfit(work.rules, saga.rules[request.step]):
+        recorded, today = work.rules, saga.rules.get(request.step)
+        if recorded is None or today is None or misfit(recorded, today):
+            return False
+        if recorded != today and recorded != recorded.with_gates_of(today):
             return False
         return request.hook != "attempt" or not _tool(saga, request).misfit(request.arguments)
 
@@ -128,7 +138,8 @@ class Activities:
                 self._memories.popitem(last=False)
 
     async def _run(self, job: Job) -> Reply:
-        task, is_attempt = asyncio.create_task(job.run(self._call)), job.request.hook == "attempt"
+        task = asyncio.create_task(job.run(partial(call_awaiting, self._pool)))
+        is_attempt = job.request.hook == "attempt"
         await asyncio.wait([task], timeout=job.timeout)
         if task.done():
             return task.result()
@@ -143,10 +154,6 @@ class Activities:
             await asyncio.wait([task], timeout=1)
         reply = await task
         return timed_out if reply.ending == "unknown" and isinstance(reply.exception, asyncio.CancelledError) else reply
-
-    async def _call(self, function: Callable[[], Any], is_async: bool) -> Any:
-        value = function() if is_async else await on_thread(self._pool, function)
-        return await value if inspect.isawaitable(value) else value
 
 
 class _View:

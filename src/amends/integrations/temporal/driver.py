@@ -114,8 +114,9 @@ class Driver:
 
     def adopt(self, events: list[ev.Event]) -> None:
         """Takes in what was decided outside the turn."""
-        self.journal.events.extend(events)
-        self.run.rebase(self.journal.events)
+        if events:
+            self.journal.events.extend(events)
+            self.run.rebase(self.journal.events)
 
     async def wait(self, until: float | None) -> None:
         """Until then, or until the run changes."""

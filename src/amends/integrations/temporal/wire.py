@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
+from amends.core import events as ev
 from amends.core.rules import Rules
 from amends.engine.requests import Invoke, Reply
 from amends.engine.run import Settings
@@ -47,6 +48,7 @@ class Terms(Message):
     settings: Settings
     has_on_event: bool = False
     obstacle: str | None = None
+    gates: list[ev.GatesAdded] = []  # those that its definition has, and the run as yet lacks
 
 
 class Work(Message):
@@ -56,7 +58,7 @@ class Work(Message):
     version: int
     nonce: str
     context: Any = None
-    rules: Rules | None = None  # of its step, as the run began with them
+    rules: Rules | None = None  # of its step, as the run has them
     unstored: bool = False  # it needs a result that is only in some worker's memory
     room: int  # the most bytes that the reply's value may take
     size: int  # of the run's events so far

@@ -1,6 +1,7 @@
 """The one workflow: it drives any saga's run from its events, and needs no definitions."""
 
 import asyncio
+from dataclasses import replace
 from datetime import timedelta
 
 from pydantic import ValidationError
@@ -74,7 +75,7 @@ class SagaWorkflow:
     def _adopt(self, events: list[ev.Event]) -> None:
         if events:
             self._resting.clear()
-            self._driver.adopt(events)
+        self._driver.adopt(events)
 
     async def _live(self) -> None:
         """Until the run is finished, or must go on in a new execution."""
@@ -120,6 +121,7 @@ class SagaWorkflow:
         )
         driver.run.settings, driver.has_on_event = terms.settings, terms.has_on_event
         self._obstacle = _TOO_LARGE if len(text) > 2 * wire.BUDGET else terms.obstacle
+        driver.adopt([replace(gate, at=workflow.time()) for gate in terms.gates])
         driver.setbacks += self._obstacle is not None
 
     def _next_turn(self, rests: bool) -> float | None:

@@ -161,6 +161,8 @@ class Checker:
         self.fail("approval", f"no grant covers the {request}")
 
     def _check_edits(self, request):
+        if request.restores and request.restores["id"] is None:
+            self.fail("overwrite", f"the {request} would blank its target: it was given no snapshot")
         for effect in self.world.standing():
             if effect.id == request.target and effect.tool.guard:
                 # Only a conditional write closes the moment between a reread and its compensation.

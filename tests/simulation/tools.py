@@ -67,7 +67,7 @@ def _compensation(tool):
         await _call(tool, "compensation", order, result["id"])
 
     async def restore(order, result, snapshot):
-        return await _call(tool, "compensation", order, result["id"], snapshot)
+        return await _call(tool, "compensation", order, result["id"], snapshot or {"id": None})
 
     async def undo_whatever_stands(order):
         await _call(tool, "compensation", order)
@@ -122,11 +122,14 @@ async def _exchange(schedule, request):
     fault = schedule.weather.strikes(*weather.CALL, *weather.PROCESS)
     if fault in weather.PROCESS:
         schedule.timeline.after(random.uniform(0, 0.1), process.suffer, fault)
-    like_a_thread = fault == "slow thread" or (fault is not None and random.random() < 0.5)
+    if fault == "stall":  # the process stops between its last look at the lease and sending the request
+        schedule.timeline.after(0.001, process.suffer, "freeze")
+    like_a_thread = fault in ("slow thread", "stall") or (fault is not None and random.random() < 0.5)
     delay = random.uniform(0.01, 0.05)
     try:
         if fault == "slow thread":
             await _sleep(TIMEOUT + random.uniform(-1, 12), like_a_thread)
+        if fault in ("slow thread", "stall"):
             fault = random.choice((None, None, "refusal", "lost reply", "late landing", "lost request"))
         await _sleep(delay, like_a_thread)
         _raise_if_never_sent(fault, random)

@@ -50,8 +50,12 @@ def _untruths_of(record, report, step):
 def _is_accounted_for(record, slot, step):
     if record.plan.tools[slot].on_failure in ("skip", "hook") and step.status in ("skipped", "failed"):
         return True
-    # Carrying a scope on past its pivot commits it as it is: the person's report lists the calls never made.
-    if record.plan.is_scope and step.status == "skipped" and record.has(problem="pivot"):
-        return True
+    if record.plan.is_scope and step.status == "skipped":
+        # Its caller died before anything came of it, and the agent that came back did not ask again.
+        story = {each.get("outcome", each["type"]) for each in record.events_of(step.name)}
+        dropped = story <= {"step_added", "rejoined", "intent", "withdrawn"}
+        # Carrying a scope on past its pivot commits it as it is: the person's report lists the calls never made.
+        if dropped or record.has(problem="pivot"):
+            return True
     order = (step.arguments or {}).get("order")
     return record.has(type="failures_accepted") or bool(record.world.effects_of(slot, order))

@@ -1,6 +1,6 @@
 """Which faults strike, and when. Each schedule has a few kinds only, so that those few meet often."""
 
-CALL = ("refusal", "transient", "pause", "lost request", "lost reply", "late landing", "hang", "slow thread")
+CALL = ("refusal", "transient", "pause", "lost request", "lost reply", "late landing", "hang", "slow thread", "stall")
 HOOK = ("hook error", "slow hook")
 LEDGER = ("write refused", "write unconfirmed", "read error", "outage")
 PROCESS = ("crash", "freeze", "cancel", "shutdown")

@@ -117,7 +117,7 @@ class World:
                 return []
             for effect in changed:
                 effect.undone += 1
-            request.answer = self._write(request.restores["id"]) if tool.guard == "shared" else True
+            request.answer = self._write(request.restores["id"] or 0) if tool.guard == "shared" else True
         self._keys.setdefault(key, (now, request.answer))
         return changed
 

@@ -56,7 +56,9 @@ BREAKS = [
           "self.pivot is None and not self.pivots_in_doubt", "self.pivot is None"),
     Break("a late outcome is dropped", "runtime/flight.py",
           "                request.late(reply)\n", "                request.late(Reply('failed'))\n"),
-    Break("a scope commits over an open failure", "core/verdicts.py", 'if step.on_failure != "ask":', "if False:"),
+    Break("any success makes good a scope's failure", "core/state.py",
+          "self._failures.pop(step.fingerprint, {})", "self._failures.pop(next(iter(self._failures), ''), {})"),
+    Break("a second effect goes unreported", "core/moves.py", "and call.surplus and", "and False and"),
     Break("a dead owner's run is never due", "runtime/live.py",
           "0.0 if keeps_lease else due(agenda)", "None if keeps_lease else due(agenda)"),
 ]

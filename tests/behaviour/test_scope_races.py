@@ -157,11 +157,11 @@ def test_proposing_a_deferred_call_does_not_queue_it(app, world):
     assert app.expect("completed", "").steps == {}
 
 
-@pytest.mark.parametrize(("idempotent", "attempts"), [(True, 2), (False, 1)])
-def test_a_cancelled_call_that_is_asked_for_again_is_repeated_only_if_that_is_safe(idempotent, attempts):
+@pytest.mark.parametrize(("idempotent", "retry", "attempts"), [(True, 2, 2), (True, 1, 1), (False, 2, 1)])
+def test_a_cancelled_call_that_is_asked_for_again_is_repeated_only_if_that_is_safe(idempotent, retry, attempts):
     keys, reached = [], asyncio.Event()
 
-    @compensable(compensate=lambda: None, idempotent=idempotent)
+    @compensable(compensate=lambda: None, idempotent=idempotent, retry=retry)
     async def pay() -> str:
         keys.append(current().key)
         if len(keys) == 1:
@@ -177,6 +177,6 @@ def test_a_cancelled_call_that_is_asked_for_again_is_repeated_only_if_that_is_sa
             await asyncio.wait([first])
             await pay()
 
-    with contextlib.nullcontext() if idempotent else pytest.raises(OutcomeUnknown):
+    with contextlib.nullcontext() if attempts == 2 else pytest.raises(OutcomeUnknown):
         asyncio.run(agent())
     assert keys == keys[:1] * attempts

@@ -28,6 +28,7 @@ class CallState:
     attempts: int = 0
     tries: int = 0  # what counts against `retry`; a person's retry starts it anew
     retry_at: float | None = 0.0
+    retry_offered: float | None = 0.0  # by the last attempt, even if its caller had been cancelled
     running: ev.Intent | None = None
     overdue: bool = False
     waited: bool = False  # the overdue attempt has had its `settle`
@@ -79,6 +80,7 @@ class CallState:
         attempt, ending = outcome.attempt, outcome.outcome
         current = self.running is not None and self.running.attempt == attempt
         if current:
+            self.retry_offered = outcome.retry_at
             self.overdue = ending == "overdue"
             if not self.overdue:
                 self.running, self.waited = None, False
@@ -167,7 +169,7 @@ class CallState:
         """A new caller wants the call that paused, or that the last one cancelled."""
         self.paused = False
         if self.dropped:
-            self.refusal, self.retry_at = None, 0.0
+            self.refusal, self.retry_at = None, self.retry_offered
 
     def restart(self) -> None:
         """A person's `retry` or `force`: a fresh round of attempts under the same key."""

@@ -29,7 +29,7 @@ class Committer:
 
     def __init__(self, ledger: Ledger, chain: Chain, pool: Pool, now: Callable[[], float]) -> None:
         self._ledger, self._chain, self._pool, self._now = ledger, chain, pool, now
-        self._lock = threading.Lock()
+        self._lock, self._turn = threading.Lock(), threading.Lock()
         self._queue: list[Ticket] = []
         self._writing = False
 
@@ -44,9 +44,12 @@ class Committer:
                 self._writing = leads = True
             if here:
                 self._round()
-        finally:
+            if self._more_to_write():
+                self._pool.submit(self._drain)
+        except BaseException:  # an interrupt can strike anywhere above; a second writer is better than none
             if leads and self._more_to_write():
                 self._pool.submit(self._drain)
+            raise
 
     def _more_to_write(self) -> bool:
         with self._lock:
@@ -63,10 +66,15 @@ class Committer:
                 self._pool.submit(self._drain)
 
     def _round(self) -> None:
-        with self._lock:
-            tickets, self._queue = self._queue, []
+        with self._turn:
+            self._serve_queue()
+
+    def _serve_queue(self) -> None:
+        tickets: list[Ticket] = []
         waiting: dict[LiveRun, list[Ticket]] = {}
         try:
+            with self._lock:
+                tickets, self._queue = self._queue, []
             for ticket in tickets:
                 waiting.setdefault(ticket.run, []).append(ticket)
             while waiting:

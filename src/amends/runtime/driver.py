@@ -65,29 +65,25 @@ class Driver:
         answer: Any = None
         while True:
             try:
-                with run.lock:
-                    run.now = self.clock.now()
-                    request = resume(answer)
+                while True:  # inside the `try`, so that no interrupt finds a gap between two requests
+                    with run.lock:
+                        run.now = self.clock.now()
+                        request = resume(answer)
+                    resume, answer = procedure.send, None
+                    if isinstance(request, Invoke):
+                        answer = await self.invoke(run, request)
+                    elif isinstance(request, Commit):
+                        await self.commit(run, request)
+                    elif isinstance(request, Wait):
+                        await self._wait(run, request)
+                    else:
+                        assert isinstance(request, Spawn)
+                        self.spawn(self.drive(run, request.procedure))
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
-            except KeyboardInterrupt as interrupt:
+            except BaseException as error:
                 if inspect.getgeneratorstate(procedure) == inspect.GEN_CLOSED:
                     raise
-                resume, answer = procedure.throw, interrupt  # it struck out here, and the procedure must tidy up
-                continue
-            try:
-                answer = None
-                if isinstance(request, Invoke):
-                    answer = await self.invoke(run, request)
-                elif isinstance(request, Commit):
-                    await self.commit(run, request)
-                elif isinstance(request, Wait):
-                    await self._wait(run, request)
-                else:
-                    assert isinstance(request, Spawn)
-                    self.spawn(self.drive(run, request.procedure))
-                resume = procedure.send
-            except BaseException as error:
                 resume, answer = procedure.throw, error
 
     async def commit(self, run: LiveRun, request: Commit) -> None:

@@ -202,7 +202,9 @@ class Host:
             self._retire(run, give_up=quiet)
 
     def _retire(self, run: LiveRun, give_up: bool = False) -> None:
-        if not (run.busy or run.detached) and (run.released or give_up):
+        with run.lock:  # an outcome may have come during a former owner's last write
+            done = not (run.busy or run.detached) and (not run.pending if run.released else give_up)
+        if done:
             self._forget(run)
         else:
             run.driven = True

@@ -103,8 +103,8 @@ def compare(runner: asyncio.Runner, server: WorkflowEnvironment, options: measur
         return runner.run(seconds_each(*arguments))
 
     cases = {
-        "one at a time": (False, options.size(10, 1), 1),
-        "last step fails, three compensations": (True, options.size(6, 1), 1),
+        "one at a time": (False, options.size(14, 1), 1),
+        "last step fails, three compensations": (True, options.size(12, 1), 1),
         f"{AT_ONCE} at once": (False, AT_ONCE, AT_ONCE),
     }
     worker, rows = runner.run(start_worker()), []

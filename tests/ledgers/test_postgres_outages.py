@@ -36,7 +36,7 @@ def own_server():
 
 
 def test_a_commit_is_one_round_trip(boot, world, proxy, proxied):
-    (app := boot(proxied)).run(saga := world.saga("a b c d"))
+    (app := boot(proxied)).run(saga := world.saga("a b c d"))  # which prepares the statements
     proxy.requests.clear()
     app.run(saga)
     assert len(proxy.requests) == 5
@@ -45,10 +45,11 @@ def test_a_commit_is_one_round_trip(boot, world, proxy, proxied):
 @pytest.mark.parametrize(
     ("fault", "commit"), [(fault, n) for fault in FAULTS for n in (1, 2, 3, 4) if n == 2 or "never" not in fault]
 )
-def test_an_unanswered_commit_is_stored_once_and_the_run_goes_on(boot, world, proxy, proxied, fault, commit):
+@pytest.mark.parametrize("flight", [{}, {"idempotency_key": lambda: "order-1"}], ids=["plain", "with a key"])
+def test_an_unanswered_commit_is_stored_once_and_the_run_goes_on(boot, world, proxy, proxied, fault, commit, flight):
     world.always("hotel", REFUSED)
     proxy.strike("write", fault, number=commit)
-    (app := boot(proxied)).play(world.saga("flight hotel", flight={"idempotency_key": lambda: "order-1"}))
+    (app := boot(proxied)).play(world.saga("flight hotel", flight=flight))
     proxy.deliver_overtaken_request()
 
     assert proxy.struck.is_set()
@@ -165,7 +166,7 @@ def test_a_write_that_lands_after_it_was_given_up_on_leaves_a_true_record(boot, 
             boot(ledger).play(saga)
         other.execute("ROLLBACK")
         assert len(world.calls) == commit - 1
-    busy = f"SELECT FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'SELECT * FROM \"{schema}%'"
+    busy = f"SELECT FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'SELECT \"{schema}%'"
     eventually(lambda: not server.execute(busy))
 
     server.execute(f"UPDATE {schema}.runs SET lease_until = 0")

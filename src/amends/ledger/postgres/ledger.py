@@ -35,7 +35,8 @@ class PostgresLedger:
         # Only the server can tell when a lease has run out, so one that has is reported as none.
         lease_until = f"CASE WHEN lease_until > {self._schema}.clock() THEN lease_until END"
         self._summary = ", ".join([*(f"runs.{name}" for name in Summary._fields[:-1]), lease_until])
-        self._write = f"SELECT * FROM {self._schema}.write($1, $2, $3)"
+        self._one = f"SELECT {self._schema}.write({', '.join(f'${number}' for number in range(1, 16))})"
+        self._all = f"SELECT * FROM {self._schema}.write_all($1, $2, $3)"
         self._database = Database(address, timeout)
         try:
             with self._database.connect() as connection:
@@ -44,16 +45,30 @@ class PostgresLedger:
             raise self._database.trouble(error) from error
 
     def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
+        if len(writes) == 1 and not (writes[0].claims or writes[0].frees):
+            return [self._write_one(writes[0])]
         answers: list[Rejected | None] = [None] * len(writes)
         for items, keys in _batches(writes):
-            values = (items, _json(list(keys)) if keys else None)
-            refusals = self._database.ask(self._write, (*values, False), again=(*values, True), prepare=True)
-            for number, verdict, digest, holder in refusals:
-                if verdict == "stored, then taken over":  # neither answer would be true: its call must not be made
-                    run_id = writes[number].summary.run_id
-                    raise LedgerError(f"run {run_id!r} was taken over while {self.location} could not be reached")
-                answers[number] = Rejected(keys[digest], holder) if verdict == "key taken" else Rejected()
+            values = (items, _json(list(keys)))
+            refusals = self._database.ask(self._all, (*values, False), again=(*values, True), prepare=True)
+            for number, verdict in refusals:
+                answers[number] = self._rejection(writes[number], verdict, keys)
         return answers
+
+    def _write_one(self, write: Write) -> Rejected | None:
+        """A lone run's commit. Plain parameters cost the server less than a batch in JSON."""
+        summary, records = write.summary, write.records
+        values = (*summary[:-1], summary.seq - len(records), _json(records), _lease_of(write))
+        [(verdict,)] = self._database.ask(self._one, (*values, False), again=(*values, True), prepare=True)
+        return None if verdict is None else self._rejection(write, verdict, {})
+
+    def _rejection(self, write: Write, verdict: str, keys: Mapping[str, Key]) -> Rejected:
+        if verdict == "stored, then taken over":  # neither answer would be true, and its call must not be made
+            raise LedgerError(f"run {write.summary.run_id!r} was taken over while {self.location} could not be reached")
+        if verdict == "moved on":
+            return Rejected()
+        digest, _, holder = verdict.partition(" ")
+        return Rejected(keys[digest], holder)
 
     def read(self, run_id: str) -> Stored | None:
         query = (
@@ -133,7 +148,12 @@ def _batches(writes: Sequence[Write]) -> Iterator[tuple[str, dict[str, Key]]]:
         if size > _BATCH_CHARACTERS:
             yield _json(items), keys
             items, keys, size = [], {}, 0
-        item = {"number": number, "summary": write.summary._asdict(), "records": write.records, "lease": write.lease}
+        item = {
+            "number": number,
+            "summary": write.summary._asdict(),
+            "records": write.records,
+            "lease": _lease_of(write),
+        }
         if write.claims or write.frees:
             claims, frees = _by_digest(write.claims), _by_digest(write.frees)
             item["claims"], item["frees"] = list(claims), list(frees)
@@ -142,6 +162,10 @@ def _batches(writes: Sequence[Write]) -> Iterator[tuple[str, dict[str, Key]]]:
         size += sum(len(record.body) for record in write.records)
     if items:
         yield _json(items), keys
+
+
+def _lease_of(write: Write) -> float | None:
+    return None if write.summary.owner is None else write.lease
 
 
 def _by_digest(keys: Sequence[Key]) -> dict[str, Key]:

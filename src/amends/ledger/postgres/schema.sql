@@ -43,8 +43,11 @@ CREATE FUNCTION {schema}.clock() RETURNS float8 LANGUAGE sql AS $$
 $$;
 
 -- Whatever the server's default, a call must not be made on the strength of an intent that a crash could lose.
+-- Returns null.
 CREATE FUNCTION {schema}.make_durable() RETURNS text LANGUAGE sql AS $$
-    SELECT CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+    SELECT CASE current_setting('synchronous_commit')
+        WHEN 'off' THEN nullif(set_config('synchronous_commit', 'on', true), 'on')
+    END
 $$;
 
 -- Locks are taken in one order, which rules out deadlock: keys by their bucket, then runs by their id.
@@ -56,83 +59,84 @@ BEGIN
     ) AS buckets;
 END $$;
 
--- Returns a row for each write that was not simply stored. `digests` are those of all their claims and frees.
-CREATE FUNCTION {schema}.write(writes jsonb, digests jsonb, again boolean)
-RETURNS TABLE (number integer, verdict text, taken text, holder text) LANGUAGE plpgsql {planning} AS $$
+-- Returns null if the write is stored; else 'moved on', 'stored, then taken over', or a taken key's digest and holder.
+-- The caller has locked the keys that it claims or frees.
+CREATE FUNCTION {schema}.write(
+    run text, new_saga text, new_status text, new_seq integer, new_head text, new_started_at float8,
+    new_updated_at float8, new_due float8, new_notice boolean, new_asks boolean, writer text,
+    base integer, records jsonb, lease float8, again boolean, claims jsonb = NULL, frees jsonb = NULL
+) RETURNS text LANGUAGE plpgsql {planning} AS $$
+DECLARE
+    old {schema}.runs;
+    taken text;
+BEGIN
+    IF claims IS NOT NULL AND writer IS NOT NULL THEN
+        SELECT digest || ' ' || run_id INTO taken
+        FROM jsonb_array_elements_text(claims) AS claim JOIN {schema}.keys ON digest = claim WHERE run_id <> run LIMIT 1;
+    END IF;
+
+    IF base > 0 THEN
+        UPDATE {schema}.runs SET
+            status = new_status, seq = new_seq, head = new_head, updated_at = new_updated_at,
+            due = new_due, notice = new_notice, asks = new_asks,
+            owner = CASE WHEN writer IS NULL OR lease IS NOT NULL THEN owner END,
+            lease_until = CASE WHEN writer IS NULL THEN lease_until ELSE {schema}.clock() + lease END
+        WHERE run_id = run AND seq = base AND status <> 'pruned' AND (writer IS NULL OR owner = writer) AND taken IS NULL;
+    ELSE
+        INSERT INTO {schema}.runs SELECT
+            run, new_saga, new_status, new_seq, new_head, new_started_at, new_updated_at, new_due, new_notice, new_asks,
+            CASE WHEN lease IS NOT NULL THEN writer END, {schema}.clock() + lease
+        WHERE taken IS NULL ON CONFLICT DO NOTHING;
+    END IF;
+
+    IF FOUND THEN
+        INSERT INTO {schema}.events SELECT run, base + place, record ->> 0, record ->> 1
+        FROM jsonb_array_elements(records) WITH ORDINALITY AS numbered (record, place);
+        IF claims IS NOT NULL THEN
+            INSERT INTO {schema}.keys SELECT jsonb_array_elements_text(claims), run ON CONFLICT DO NOTHING;
+            DELETE FROM {schema}.keys WHERE run_id = run AND frees ? digest;
+        END IF;
+        IF lease IS NULL AND (new_due IS NOT NULL OR new_notice) THEN
+            NOTIFY "{channel}";
+        END IF;
+        RETURN {schema}.make_durable();
+    END IF;
+
+    -- An unanswered call that was still running has ended by now: the attempt above waited for its lock.
+    SELECT * INTO old FROM {schema}.runs WHERE run_id = run FOR UPDATE;
+    IF again AND base = new_seq AND lease IS NULL AND old.owner IS DISTINCT FROM writer THEN
+        RETURN NULL;  -- all that it asked was to let go of the run
+    ELSIF again AND base < new_seq AND (old.head = new_head OR EXISTS (
+        SELECT FROM {schema}.events WHERE run_id = run AND seq = new_seq AND hash = records -> -1 ->> 1
+    )) THEN
+        UPDATE {schema}.runs SET lease_until = {schema}.clock() + lease
+        WHERE run_id = run AND owner = writer AND lease IS NOT NULL;
+        RETURN CASE WHEN lease IS NOT NULL AND NOT FOUND THEN 'stored, then taken over' END;
+    ELSIF taken IS NOT NULL AND coalesce(old.seq, 0) = base AND (base = 0 OR old.owner = writer) THEN
+        RETURN taken;
+    END IF;
+    RETURN 'moved on';
+END $$;
+
+-- Returns a row for each write that was not stored. `digests` are those of all their claims and frees.
+CREATE FUNCTION {schema}.write_all(writes jsonb, digests jsonb, again boolean)
+RETURNS TABLE (number integer, verdict text) LANGUAGE plpgsql AS $$
 DECLARE
     item jsonb;
-    old {schema}.runs;
     new {schema}.runs;
-    writer text;
-    base integer;
-    stored boolean;
-    ignored text := {schema}.make_durable();
 BEGIN
-    IF digests IS NOT NULL THEN
-        PERFORM {schema}.lock_keys(digests);
-    END IF;
+    PERFORM {schema}.lock_keys(digests);
     FOR item IN SELECT jsonb_array_elements(writes) LOOP
         new := jsonb_populate_record(NULL::{schema}.runs, item -> 'summary');
         number := item ->> 'number';
-        writer := new.owner;
-        base := new.seq - jsonb_array_length(item -> 'records');
-        new.lease_until := CASE WHEN writer IS NOT NULL THEN {schema}.clock() + (item ->> 'lease')::float8 END;
-        new.owner := CASE WHEN new.lease_until IS NOT NULL THEN writer END;
-        taken := NULL;
-        holder := NULL;
-        stored := false;
-
-        IF writer IS NOT NULL AND item ? 'claims' THEN
-            SELECT keys.digest, keys.run_id INTO taken, holder
-            FROM jsonb_array_elements_text(item -> 'claims') AS claim JOIN {schema}.keys ON keys.digest = claim
-            WHERE keys.run_id <> new.run_id LIMIT 1;
+        verdict := {schema}.write(
+            new.run_id, new.saga, new.status, new.seq, new.head, new.started_at, new.updated_at, new.due, new.notice,
+            new.asks, new.owner, new.seq - jsonb_array_length(item -> 'records'), item -> 'records',
+            (item ->> 'lease')::float8, again, item -> 'claims', item -> 'frees'
+        );
+        IF verdict IS NOT NULL THEN
+            RETURN NEXT;
         END IF;
-
-        IF taken IS NULL AND base = 0 THEN
-            INSERT INTO {schema}.runs VALUES (new.*) ON CONFLICT DO NOTHING;
-            stored := FOUND;
-        ELSIF taken IS NULL THEN
-            UPDATE {schema}.runs SET
-                status = new.status, seq = new.seq, head = new.head, updated_at = new.updated_at,
-                due = new.due, notice = new.notice, asks = new.asks,
-                owner = CASE WHEN writer IS NULL THEN owner ELSE new.owner END,
-                lease_until = CASE WHEN writer IS NULL THEN lease_until ELSE new.lease_until END
-            WHERE run_id = new.run_id AND seq = base AND status <> 'pruned' AND (writer IS NULL OR owner = writer);
-            stored := FOUND;
-        END IF;
-
-        IF stored THEN
-            INSERT INTO {schema}.events
-            SELECT new.run_id, base + place, record ->> 0, record ->> 1
-            FROM jsonb_array_elements(item -> 'records') WITH ORDINALITY AS records (record, place);
-            IF item ? 'claims' THEN
-                INSERT INTO {schema}.keys SELECT jsonb_array_elements_text(item -> 'claims'), new.run_id
-                ON CONFLICT DO NOTHING;
-                DELETE FROM {schema}.keys WHERE run_id = new.run_id AND item -> 'frees' ? digest;
-            END IF;
-            IF new.owner IS NULL AND (new.due IS NOT NULL OR new.notice) THEN
-                NOTIFY "{channel}";
-            END IF;
-            CONTINUE;
-        END IF;
-
-        -- An unanswered call that was still running has ended by now: the attempt above waited for its lock.
-        SELECT * INTO old FROM {schema}.runs WHERE run_id = new.run_id FOR UPDATE;
-        IF again AND base = new.seq AND new.owner IS NULL AND old.owner IS DISTINCT FROM writer THEN
-            CONTINUE;  -- all that it asked was to let go of the run
-        ELSIF again AND base < new.seq AND (old.head = new.head OR EXISTS (
-            SELECT FROM {schema}.events WHERE run_id = new.run_id AND seq = new.seq AND hash = item -> 'records' -> -1 ->> 1
-        )) THEN
-            CONTINUE WHEN new.owner IS NULL;
-            UPDATE {schema}.runs SET lease_until = new.lease_until WHERE run_id = new.run_id AND owner = writer;
-            CONTINUE WHEN FOUND;
-            verdict := 'stored, then taken over';
-        ELSIF taken IS NOT NULL AND coalesce(old.seq, 0) = base AND (base = 0 OR old.owner = writer) THEN
-            verdict := 'key taken';
-        ELSE
-            verdict := 'moved on';
-        END IF;
-        RETURN NEXT;
     END LOOP;
 END $$;
 

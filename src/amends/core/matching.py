@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from amends.core.moves import next_move
 from amends.core.rules import Rules
 from amends.core.state import RunState
 from amends.core.step import Step
@@ -59,6 +60,9 @@ def match(state: RunState, visit: Visit, call: ToolCall, key: str | None, busy: 
     for name in (*visit.owed.get(call.fingerprint, ()), *state.unfinished.get(call.fingerprint, ())):
         step = state.steps[name]
         if name not in busy and not _is_sibling(step, call, visit):
+            return Match(step)
+    for name, step in state.replaceable.get(call.fingerprint, {}).items():
+        if name not in busy and next_move(state, step).what == "alternative":
             return Match(step)
     return _from_earlier_entry(equals, visit, call)
 

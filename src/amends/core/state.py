@@ -47,6 +47,7 @@ class RunState:
         self.by_fingerprint: dict[str, list[Step]] = {}
         self.by_call_id: dict[tuple[str, str], Step] = {}
         self.unfinished: dict[str, dict[str, Step]] = {}
+        self.replaceable: dict[str, dict[str, Step]] = {}  # failed, with an alternative left
         self._failures: dict[str, dict[str, Step]] = {}
 
     @property
@@ -107,7 +108,8 @@ class RunState:
         for equals in self.unfinished.values():
             for step in equals.values():
                 call = step.action
-                unbegun = not (call.attempts or step.decisions or step.replaced)  # a failure must not just vanish
+                # Once something has gone wrong with a call, it must not just vanish.
+                unbegun = not (call.attempts or call.error or step.decisions or step.replaced)
                 if not call.in_doubt and (unbegun or call.paused or call.awaits_approval):
                     call.verdict = "skipped"  # nobody is left to make this call
 
@@ -142,7 +144,10 @@ class RunState:
             self._resolve(event)
         elif isinstance(event, ev.Rejoined):
             self._note_call_id(step, event.call_id)
-        step.apply(call, event)
+        if self._was_made_again(step, event):
+            call.surplus = True
+        else:
+            step.apply(call, event)
         if call.running is None:
             self.in_flight.pop((step.name, event.kind), None)
         else:
@@ -150,6 +155,14 @@ class RunState:
         if not had_succeeded and step.action.verdict == "succeeded":
             self._succeeded(step)
         self._index(step)
+
+    def _was_made_again(self, step: Step, event: ev.StepEvent) -> bool:
+        """A scope's call was taken for failed and an equal one followed, but now it may have landed after all."""
+        if not (step.action.verdict == "failed" and isinstance(event, ev.Outcome) and event.kind == "action"):
+            return False
+        later = (equal for equal in self.by_fingerprint.get(step.fingerprint, ()) if equal.index > step.index)
+        may_have_landed = event.outcome in ("succeeded", "unknown", "overdue")
+        return may_have_landed and any(equal.action.verdict in (None, "succeeded") for equal in later)
 
     def _resolve(self, event: ev.Resolved) -> None:
         self.epoch += 1
@@ -194,6 +207,7 @@ class RunState:
             self.epoch += self.stopped is not None
         if step.fingerprint and not step.deferred:
             _file(self.unfinished, step, action.verdict is None)
+            _file(self.replaceable, step, action.verdict == "failed" and step.has_alternative)
             is_open = action.verdict == "failed" and not (step.forgiven or action.left or step.rules.read_only)
             _file(self._failures, step, is_open and step.on_failure != "skip")
 

@@ -185,12 +185,12 @@ def _others_in_flight(run: Run, pivot: Step) -> bool:
 
 
 def refusals(state: RunState, now: float, call_id: str, reason: str) -> list[ev.Event]:
-    """For a call that paused, and that its framework will never make again."""
+    """For a call that paused or needed approval, and that its framework will never make again."""
     steps = (step for equals in state.unfinished.values() for step in equals.values())
     return [
         ev.Refused(at=now, step=step.name, reason="rejected", error=ev.Fault(message=reason))
         for step in steps
-        if step.action.paused and call_id in step.call_ids
+        if call_id in step.call_ids and (step.action.paused or (step.action.approval and not step.action.attempts))
     ]
 
 

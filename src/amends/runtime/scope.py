@@ -84,7 +84,7 @@ class Scope:
         self._declare(lambda state, now: [ev.FailuresAccepted(at=now)])
 
     def refuse(self, call_id: str, reason: str) -> None:
-        """Fails the paused call with that id, because the framework will not make it again."""
+        """Fails the paused or unmade call with that id, because the framework will not make it."""
         self._declare(partial(refusals, call_id=storable(str(call_id), 255), reason=storable(str(reason), 2_000)))
 
     def suspend(self, cause: Hashable = None) -> None:

@@ -147,6 +147,24 @@ async def test_an_approval_given_after_the_commit_is_carried_out_once(shop):
     assert shop.booked() == ["Osaka"]
 
 
+async def test_a_repeat_gets_the_result_of_a_call_that_a_worker_finishes_while_it_is_on_its_way(shop, monkeypatch):
+    read = Orchestrator.areport
+
+    async def overtaken(orchestrator, run_id):
+        monkeypatch.setattr(Orchestrator, "areport", read)
+        report = await read(orchestrator, run_id)
+        await orchestrator.aapprove(report.todo[0].approval.id, by="support")
+        await until(lambda: shop.statuses() == ["completed"])
+        return report
+
+    async with shop.client() as client:
+        await book(client, "Osaka", "charter")
+        await client.call_tool("amends_commit")
+        monkeypatch.setattr(Orchestrator, "areport", overtaken)
+        assert "already happened" in said(await book(client, "Osaka", "charter"))
+    assert (shop.booked(), shop.statuses()) == (["Osaka"], ["completed"])
+
+
 async def test_a_deferred_call_waits_for_the_commit(shop):
     async with shop.client() as client:
         assert "is queued" in said(await book(client, "Osaka", "later")) and shop.booked() == []

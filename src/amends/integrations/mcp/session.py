@@ -165,7 +165,9 @@ class Session:
             held = self._hold(report.run_id)
             try:
                 await held.join()
-                return held
+                if held.scope.report.steps[step.name].status in _UNSETTLED:
+                    return held
+                held.part()  # a worker settled it since we looked
             except RunBusy:
                 if time.monotonic() >= give_up_at:
                     message = f"This call was not made: an equal one, {step.name}, is unsettled. {self._words(report)}"

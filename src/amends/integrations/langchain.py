@@ -9,13 +9,14 @@ from uuid import UUID
 
 from pydantic import BaseModel, ValidationError
 
-from amends.definition.tool import Tool
+from amends.definition.frameworks import function_of
+from amends.definition.tool import Tool, tool_of
 from amends.errors import AmbiguousCall, ApprovalRequired, DefinitionError
 from amends.extras import needs_extra
 from amends.integrations.bridge.answers import Answer, Asked
 from amends.integrations.bridge.calls import ModelCall, active_scope, identify, notice, suspend
 from amends.integrations.bridge.protecting import Decorate, OptionsByName, protect_each
-from amends.report.model import Report
+from amends.report.model import Deferred, Report
 from amends.runtime.scope import Scope
 
 with needs_extra("langchain"):
@@ -117,6 +118,8 @@ class _Call(ModelCall):
         call, config = request.tool_call, request.runtime.config
         super().__init__(scope, identify(call["id"], call["name"], call["args"]) if call["id"] else None)
         self._call = call
+        self._has_artifact = getattr(request.tool, "response_format", None) == "content_and_artifact"
+        self._step_name = getattr(tool_of(function_of(request.tool)), "name", None)
         if not any(isinstance(each, _Watcher) for each in getattr(config.get("callbacks"), "handlers", ())):
             raise DefinitionError(
                 f"{call['name']} was not called: if this graph paused, run {scope.run_id!r} would count as completed."
@@ -136,13 +139,25 @@ class _Call(ModelCall):
             for answer in self.answers:
                 asked.record(answer.approval, Answer(answer.type == "approve", answer.by, answer.message))
 
-    def _begin(self, tool: Tool) -> str | None:
+    def _begin(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Uses our answers up, or an `interrupt` of the tool's own would be given one of them."""
         with self._taking_turns, suppress(GraphInterrupt):
             while self.answers:
                 self.answers.pop()
                 interrupt(None)
-        return super()._begin(tool)
+        return super()._begin(tool, args, kwargs)
+
+    def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._shaped(tool, super().call(tool, args, kwargs))
+
+    async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._shaped(tool, await super().acall(tool, args, kwargs))
+
+    def _shaped(self, tool: Tool, result: Any) -> Any:
+        """A tool with an artifact must return a tuple, which a recorded pair and a receipt are not."""
+        if not (self._has_artifact and tool.name == self._step_name):
+            return result
+        return (result, None) if isinstance(result, Deferred) else tuple(result) if isinstance(result, list) else result
 
     def finish(self, reply: Reply | None) -> Reply:
         if isinstance(self.error, ApprovalRequired):

@@ -8,11 +8,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from amends.errors import AmbiguousCall, ApprovalRequired, DefinitionError
 from amends.extras import needs_extra
 from amends.integrations.bridge.answers import Answer, Asked, record_by_call
-from amends.integrations.bridge.calls import ModelCall, active_scope, identify, notice, suspend
+from amends.integrations.bridge.calls import ModelCall, active_scope, identify, notice, suspend, timed_out
 from amends.integrations.bridge.protecting import Decorate, OptionsByName, protect_each
 from amends.report.model import Report
 from amends.runtime.scope import Scope
@@ -36,8 +37,12 @@ with needs_extra("pydantic-ai"):
         UserPromptPart,
     )
     from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult
+    from pydantic_ai.exceptions import ToolRetryError
 
 __all__ = ["AmendsCapability", "protect", "report_message"]
+
+# The framework's timeout leaves a thread running. A model that then asks again means that call, not a second one.
+_abandoned: WeakKeyDictionary[Scope, dict[str, str]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -55,11 +60,19 @@ class AmendsCapability(AbstractCapability[Any]):
     ) -> Any:
         if (scope := active_scope()) is None:
             return await handler(args)
-        identity = _identity(call)
+        abandoned, asked_for = _abandoned.setdefault(scope, {}), identify("", call.tool_name, call.args_as_dict())
+        identity = abandoned.pop(asked_for, None) or _identity(call)
         if ctx.tool_call_approved:
             await _record(scope, _grant(ctx, call))
-        with ModelCall(scope, identity) as made:
-            return await handler(args)
+        try:
+            with ModelCall(scope, identity) as made:
+                return await handler(args)
+        except ToolRetryError as retry:
+            expired = isinstance(getattr(retry.__cause__, "__context__", None), TimeoutError)
+            if not (expired and made.acted and made.error is None):
+                raise
+            abandoned[asked_for] = identity
+            raise ToolFailed(timed_out(call.tool_name)) from retry
         error = made.error
         if isinstance(error, ApprovalRequired):
             approval = error.approval

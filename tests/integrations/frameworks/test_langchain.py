@@ -309,3 +309,36 @@ def test_protect_takes_every_kind_of_tool_and_another_worker_can_undo_it(travel,
 
     assert (travel.world.effects, report.steps["book"].arguments) == ("+osaka -osaka", {"city": "osaka"})
     assert tools[0].args == original.args
+
+
+def test_a_middleware_that_retries_a_waiting_call_asks_for_one_approval(travel, orchestrator):
+    retry = ToolRetryMiddleware(initial_delay=0)
+    agent = watch(agent_with(scripted([call("mail")]), travel.tools, inner=[retry]))
+
+    with orchestrator.scope("trip"):
+        paused = agent.invoke(PROMPT, THREAD)
+    assert len(orchestrator.approvals()) == 1
+    with orchestrator.scope("trip") as scope:
+        agent.invoke(approval_of(paused), THREAD)
+
+    assert (travel.world.effects, scope.report.status) == ("+mail", "completed")
+
+
+@pytest.mark.parametrize("defer", [False, True])
+def test_a_tool_with_an_artifact_can_be_replayed_or_queued(orchestrator, defer):
+    made = []
+
+    @tool(response_format="content_and_artifact")
+    @compensable(compensate=made.clear, defer=defer)
+    def draw():
+        """Draw a chart."""
+        made.append("chart")
+        return "drawn", {"points": 3}
+
+    with orchestrator.scope():
+        for _ in range(2):
+            result = watch(agent_with(scripted([call("draw")]), [draw])).invoke(PROMPT, THREAD)
+
+    (reply,) = (each for each in result["messages"] if isinstance(each, ToolMessage))
+    assert (made, reply.artifact) == (["chart"], None if defer else {"points": 3})
+    assert ("is queued" if defer else "drawn") in reply.content

@@ -11,7 +11,7 @@ import agents
 from agents import Agent, FunctionTool, WebSearchTool, function_tool, tool_namespace
 from agents.testing import ScriptedModel, assistant_message, function_call
 
-from amends import DefinitionError, Failed, Orchestrator, SagaFailed, current
+from amends import DefinitionError, Failed, Orchestrator, SagaFailed, compensable, current
 from amends.integrations.openai_agents import Runner, protect
 from frameworks.rig import call
 from frameworks.with_openai_agents import PROMPT, scripted, told
@@ -218,3 +218,31 @@ def test_protect_passes_a_hosted_tool_on_only_if_it_is_listed_with_none():
 def test_protect_refuses_a_bare_function(travel):
     with pytest.raises(DefinitionError, match="wrap it in function_tool"):
         protect(travel.tools)
+
+
+def test_the_sdks_timeout_is_told_as_unknown(send):
+    @function_tool(timeout=0.5)
+    @compensable(compensate=lambda: None)
+    async def flight() -> None:
+        await asyncio.Event().wait()
+
+    agent = agent_with(scripted([call("flight")]), [flight])
+    with pytest.raises(SagaFailed):
+        send(agent)
+
+    assert "is unknown" in told(agent.model)["flight"]
+
+
+@agents.tool_input_guardrail
+def no_mail(data):
+    return agents.ToolGuardrailFunctionOutput.reject_content("no mail today")
+
+
+def test_a_call_that_a_guardrail_stops_before_its_approval_waits_for_nobody(travel, orchestrator):
+    agent = agent_with(scripted([call("mail")]), [function_tool(travel.tools[-1], tool_input_guardrails=[no_mail])])
+    config = agents.RunConfig(tool_execution=agents.ToolExecutionConfig(pre_approval_tool_input_guardrails=True))
+
+    with orchestrator.scope(atomic=False) as scope:
+        asyncio.run(Runner.run(agent, PROMPT, run_config=config))
+
+    assert (travel.world.effects, scope.report.status, scope.report.failed) == ("", "completed", ["mail"])

@@ -1,6 +1,7 @@
 """What is particular to Pydantic AI."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -13,7 +14,7 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls
 from amends import DefinitionError, SagaFailed, compensable, current
 from amends.integrations.pydantic_ai import protect
 from frameworks.rig import call
-from frameworks.with_pydantic_ai import PROMPT, agent_with, scripted, told
+from frameworks.with_pydantic_ai import PROMPT, agent_with, scripted, scripted_from, told
 from support.world import raising
 
 TRIP = [call("flight")], [call("mail")]
@@ -181,3 +182,23 @@ def test_protect_takes_a_tool_that_has_only_a_schema(travel, send, orchestrator)
 def test_protect_refuses_a_toolset():
     with pytest.raises(DefinitionError, match=r"toolset\.tools\.values"):
         protect(FunctionToolset())
+
+
+def test_a_model_that_asks_again_after_the_frameworks_timeout_gets_the_first_calls_result(travel, orchestrator):
+    gate = travel.world.hold("flight")
+    limits = iter([0.5])
+
+    def turns():
+        yield [call("flight")]
+        gate.open()
+        yield [call("flight", "again")]
+
+    async def limit(ctx, definition):
+        return replace(definition, timeout=next(limits, None))
+
+    model = scripted_from(turns())
+    with orchestrator.scope() as scope:
+        asyncio.run(agent_with(model, [Tool(travel.tools[0], prepare=limit)]).run(PROMPT))
+
+    assert (travel.world.effects, scope.report.status) == ("+flight", "completed")
+    assert "is unknown" in told(model)["flight"] and told(model)["again"] == "flight-1"

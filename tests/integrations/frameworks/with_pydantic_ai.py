@@ -25,8 +25,10 @@ PROMPT = "Book the trip."
 
 
 def scripted(*turns):
-    remaining = iter(turns)
+    return scripted_from(iter(turns))
 
+
+def scripted_from(remaining):
     def next_turn(messages):
         model.read = [part for message in messages for part in message.parts]
         if isinstance(turn := next(remaining, ()), Exception):

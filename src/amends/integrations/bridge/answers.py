@@ -74,3 +74,11 @@ def record_by_call(scope: Scope, answers: Mapping[str, Answer]) -> Asked:
         if not answer.approved:  # the tool itself may have paused, and will not be called again
             scope.refuse(identity, f"rejected by {answer.by or APPLICATION}: {answer.note or 'no reason given'}")
     return asked
+
+
+def withdraw(scope: Scope, identity: str, by: str) -> None:
+    """Fails a call that the framework has stopped, whether its approval is pending or granted."""
+    try:
+        record_by_call(scope, {identity: Answer(False, by)})
+    except DecisionError:
+        scope.refuse(identity, f"stopped by {by}")

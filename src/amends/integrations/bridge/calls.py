@@ -51,6 +51,14 @@ def identify(call_id: str, tool: str, arguments: Any) -> str:
     return hashlib.sha256(json.dumps([call_id, tool, arguments], sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
+def timed_out(tool: str) -> str:
+    """For a framework's own timeout, whose words would pass for a failure."""
+    return (
+        f"The outcome of {tool} is unknown (it timed out): it may or may not have happened."
+        " Do not call it again or try another way; tell the user that it must be checked."
+    )
+
+
 class ModelCall:
     """While it is entered, decorated tools reach their scope through it.
 
@@ -58,6 +66,7 @@ class ModelCall:
     """
 
     error: Exception | None = None  # of the latest decorated tool
+    acted = False  # a tool with an effect was called
 
     def __init__(self, scope: Scope, identity: str | None) -> None:
         self.scope, self.identity = scope, identity
@@ -81,7 +90,7 @@ class ModelCall:
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            with tool_call(self._begin(tool)):
+            with tool_call(self._begin(tool, args, kwargs)):
                 return self.scope.call(tool, args, kwargs)
         except Exception as error:
             self.error, self._tool = error, tool.name
@@ -89,18 +98,25 @@ class ModelCall:
 
     async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            with tool_call(self._begin(tool)):
+            with tool_call(self._begin(tool, args, kwargs)):
                 return await self.scope.acall(tool, args, kwargs)
         except Exception as error:
             self.error, self._tool = error, tool.name
             raise
 
-    def _begin(self, tool: Tool) -> str | None:
+    def _begin(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """A function that calls one decorated tool twice means two steps, so later calls are numbered."""
-        self.error = None
-        earlier = self._counts[tool.name]
-        self._counts[tool.name] += 1
-        return f"{self.identity}#{earlier + 1}" if earlier and self.identity else self.identity
+        error, self.error = self.error, None
+        self.acted |= not tool.read_only
+        retries_a_waiting_call = (
+            isinstance(error, ApprovalRequired)
+            and self._tool == tool.name
+            and error.approval.arguments == tool.store_arguments(tool.by_name(args, kwargs))[0]
+        )
+        if not retries_a_waiting_call:
+            self._counts[tool.name] += 1
+        nth = self._counts[tool.name]
+        return f"{self.identity}#{nth}" if nth > 1 and self.identity else self.identity
 
     @property
     def must_be_told(self) -> bool:

@@ -1,5 +1,6 @@
 """Function tools that pass on their call ids, pause for approvals, and tell the model what happened."""
 
+import asyncio
 import copy
 import inspect
 import json
@@ -14,12 +15,14 @@ import agents
 from agents import FunctionTool, RunContextWrapper, default_tool_error_function, function_tool
 from agents.tool import set_function_tool_failure_error_function
 from agents.tool_context import ToolContext
+from agents.tool_guardrails import ToolGuardrailFunctionOutput, ToolInputGuardrail, ToolInputGuardrailData
 from agents.util._approvals import evaluate_function_tool_approval
 
 from amends.definition.context import place, tool_call
 from amends.definition.tool import Tool, tool_of
 from amends.errors import ApprovalRequired, DefinitionError, NoActiveRun
-from amends.integrations.bridge.calls import ModelCall, active_scope, identify
+from amends.integrations.bridge.answers import withdraw
+from amends.integrations.bridge.calls import ModelCall, active_scope, identify, timed_out
 from amends.integrations.bridge.protecting import Decorate, OptionsByName, protect_each
 from amends.runtime.scope import Scope
 
@@ -61,6 +64,10 @@ class JoinedTool(FunctionTool):
         joined = cls(**{each.name: getattr(original, each.name) for each in fields(FunctionTool)})
         joined.original, joined._step = original, tool_of(getattr(original, "__wrapped__", None))
         joined.on_invoke_tool = joined._invoke
+        if joined._step and not joined._step.read_only:
+            joined.timeout_error_function = lambda *_: timed_out(original.name)
+        if joined._step and original.tool_input_guardrails:
+            joined.tool_input_guardrails = [*map(_binding, original.tool_input_guardrails)]
         return joined
 
     @property
@@ -117,6 +124,24 @@ class JoinedTool(FunctionTool):
                 " Import Runner from amends.integrations.openai_agents."
             )
         return scope
+
+
+def _binding(guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
+    """The SDK runs it after the approval. What it stops must not stay approved, for recovery to make."""
+
+    async def guard(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
+        allowed = False
+        try:
+            output = await guardrail.run(data)
+            allowed = output.behavior["type"] == "allow"
+            return output
+        finally:
+            if not allowed and (scope := active_scope()):
+                call = data.context
+                identity = identity_of(call.tool_call_id, call.tool_name, call.tool_arguments)
+                await asyncio.to_thread(withdraw, scope, identity, f"the guardrail {guardrail.get_name()}")
+
+    return ToolInputGuardrail(guard, guardrail.get_name())
 
 
 class _Judged(BaseException):

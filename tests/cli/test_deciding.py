@@ -156,3 +156,12 @@ def test_bad_input_gets_one_line_and_changes_nothing(desk):
         [line] = err.removeprefix("starting up\n").splitlines()
         assert (status in (1, 2), out, line.startswith("amends: "), cause in line) == (True, "", True, True), line
         assert (desk.revisions, desk.effects, sorted(Path().iterdir())) == before, command
+
+
+def test_a_blank_name_is_refused_once_for_many_runs(desk):
+    for run_id in "ab":
+        desk.stuck_trip(run_id)
+    (todo,) = desk.orchestrator.report("a").todo
+    before = desk.revisions
+    status, out, err = desk("resolve", "--all", todo.step, "leave", "--by", " ")
+    assert (status, out, err.count("\n"), desk.revisions) == (1, "", 1, before)

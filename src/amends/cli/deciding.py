@@ -52,6 +52,8 @@ def _add_signature(parser: argparse.ArgumentParser) -> None:
 
 
 def _signature(args: Namespace) -> dict[str, Any]:
+    if args.by is not None and not args.by.strip():
+        raise InvalidInput("--by is empty; a decision says who is making it")
     return {"by": login_name() if args.by is None else args.by, "note": args.note}
 
 

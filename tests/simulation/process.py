@@ -57,13 +57,14 @@ class Process(Loop):
         elif fault == "outage":
             self.cut_off_until = self.now() + self._absence()
         elif not self._was_frozen:
-            self._was_frozen, self.frozen_until = True, self.now() + self._absence()
+            self._was_frozen, self.frozen_until = True, self.now() + self._absence(is_long=fault == "stall")
 
-    def _absence(self):
+    def _absence(self, is_long=False):
+        """A long one leaves a new owner the time to settle whatever this process was doing."""
         random = self.schedule.random
-        if random.random() < 0.8:
+        if is_long or random.random() < 0.8:
             self.timeline.after(LEASE + random.uniform(0.1, 3), self.schedule.take_over_from, self)
-        return LEASE * random.choice((0.2, 1.1, 1.3, 2, 4)) + random.random()
+        return LEASE * random.choice((1.3, 2, 4) if is_long else (0.2, 1.1, 1.3, 2, 4)) + random.random()
 
     def submit(self, work):
         """The runtime's thread pool. Like one connection, it serves one use of the ledger at a time."""

@@ -48,6 +48,7 @@ class Schedule:
         self.people = People(self, self.desk)
         self.processes = []
         self._report = None
+        self._reported = set()  # the attempts whose end their own process has stored
 
     def pause(self, seconds):
         raise AssertionError("reading and deciding never wait")
@@ -151,7 +152,8 @@ class Schedule:
     def _judge_the_end(self):
         report = self.report()
         # A straggler is known only from its own late outcome. If its process could not store that, nobody can know.
-        if not any(each.process.troubled_at >= each.intent["at"] for each in self.checker.stragglers):
+        troubled = [each for each in self.checker.stragglers if each.process.troubled_at >= each.intent["at"]]
+        if all((each.process, each.step, each.intent["attempt"]) in self._reported for each in troubled):
             self.checker.audit(report, at_the_end=True)
         gave_up = self.plan.is_scope and self.plan.ending in ("raise", "abort")
         if (
@@ -187,6 +189,8 @@ class Schedule:
         was_final = self.checker.status in FINAL
         self.checker.stored(events, write.summary.status, write.lease and write.summary.owner)
         self.notes += [(self.now(), (who, event)) for event in events]
+        ended = (each for each in events if each["type"] == "outcome" and each["outcome"] != "overdue")
+        self._reported.update((who, each["step"], each["attempt"]) for each in ended)
         if write.summary.status in FINAL and (events or not was_final):
             self.timeline.after(0, self.report)
 

@@ -123,7 +123,7 @@ async def _exchange(schedule, request):
     if fault in weather.PROCESS:
         schedule.timeline.after(random.uniform(0, 0.1), process.suffer, fault)
     if fault == "stall":  # the process stops between its last look at the lease and sending the request
-        schedule.timeline.after(0.001, process.suffer, "freeze")
+        schedule.timeline.after(0.001, process.suffer, "stall")
     like_a_thread = fault in ("slow thread", "stall") or (fault is not None and random.random() < 0.5)
     delay = random.uniform(0.01, 0.05)
     try:

@@ -7,7 +7,7 @@ PROCESS = ("crash", "freeze", "cancel", "shutdown")
 OTHER = ("edit", "fee rise", "failed check", "denial", "absence", "change of mind")
 KINDS = (*CALL, *HOOK, *LEDGER, *PROCESS, *OTHER)
 # Writes are many, so their faults are rarer each.
-_RATES = dict.fromkeys((*LEDGER, *PROCESS), 0.06) | dict.fromkeys(("edit", "fee rise"), 0.4)
+_RATES = dict.fromkeys((*LEDGER, *PROCESS), 0.06) | dict.fromkeys(("edit", "fee rise"), 0.4) | {"stall": 0.3}
 
 
 class Weather:

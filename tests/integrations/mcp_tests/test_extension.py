@@ -4,6 +4,7 @@ import asyncio
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import asynccontextmanager
 from typing import Annotated
 
@@ -11,7 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 from amends import Orchestrator, compensable
-from support.processes import die
+from support.processes import PATIENCE, die
 
 from .helpers import NEEDS_EXTRA, ROOT, decide, said, until
 
@@ -120,6 +121,27 @@ async def test_a_lost_reply_and_a_repeated_call_id_each_have_one_effect(shop):
     async with shop.client() as client:
         assert "is unknown" in said(await book(client, "Osaka"))
     assert (shop.booked(), shop.statuses()) == (["Kyoto", "Osaka"], ["needs_attention"])
+
+
+@pytest.mark.parametrize("still_running", [False, True])
+async def test_a_sync_call_that_the_client_gave_up_on_answers_its_repeat_once(tmp_path, still_running):
+    shop, gate = Shop(tmp_path, asynchronous=False), threading.Event()
+    shop.faults["Osaka"] = lambda: gate.wait(PATIENCE)
+    async with shop.server() as server, mcp.Client(server, mode="legacy") as client:
+        first = asyncio.create_task(book(client, "Osaka"))
+        await until(shop.booked)
+        first.cancel()
+        await asyncio.wait([first])
+        await client.call_tool("amends_report")  # the cancellation has now arrived
+        if not still_running:
+            gate.set()
+            await until(lambda: shop.runs()[0].succeeded)
+        again = asyncio.create_task(book(client, "Osaka"))
+        await book(client, "Kyoto")
+        gate.set()
+        assert (await again).structured_content == {"row": 7} and shop.booked() == ["Kyoto", "Osaka"]
+        await book(client, "Osaka")
+    assert shop.booked() == ["Kyoto", "Osaka", "Osaka"]
 
 
 async def test_one_request_that_calls_a_tool_twice_makes_two_steps_however_often_it_is_sent(tmp_path):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from contextvars import Context
 
 from amends import Orchestrator, Report, SagaFailed, Scope
+from amends.integrations.mcp.unheard import Made
 
 _POLL = 0.25  # seconds between looks for an undo from another process
 
@@ -17,6 +18,7 @@ class HeldScope:
     def __init__(self, orchestrator: Orchestrator, scope: Scope, idle: float, leaving: Callable[[Report], None]):
         self.scope = scope
         self.open, self.began = True, False
+        self.unheard: list[Made] = []  # calls of requests that are not answered yet, or never will be
         self._orchestrator, self._idle, self._leaving = orchestrator, idle, leaving
         self._calls, self._used_at = 0, time.monotonic()
         self._entered, self._quiet, self._woken = asyncio.Event(), asyncio.Event(), asyncio.Event()

@@ -238,6 +238,20 @@ def no_mail(data):
     return agents.ToolGuardrailFunctionOutput.reject_content("no mail today")
 
 
+@pytest.mark.parametrize("inline", [False, True])
+def test_an_approved_call_that_a_guardrail_stops_is_never_made(travel, inline):
+    agent = agent_with(scripted([call("mail")]), [function_tool(travel.tools[-1], tool_input_guardrails=[no_mail])])
+
+    with Orchestrator(travel.ledger, approver=lambda approval: inline or None) as orchestrator:
+        with orchestrator.scope(atomic=False) as scope:
+            result = asyncio.run(Runner.run(agent, PROMPT))
+            if not inline:
+                asyncio.run(Runner.run(agent, approved(result)))
+        orchestrator.recover()
+
+    assert (travel.world.effects, scope.report.status, scope.report.failed) == ("", "completed", ["mail"])
+
+
 def test_a_call_that_a_guardrail_stops_before_its_approval_waits_for_nobody(travel, orchestrator):
     agent = agent_with(scripted([call("mail")]), [function_tool(travel.tools[-1], tool_input_guardrails=[no_mail])])
     config = agents.RunConfig(tool_execution=agents.ToolExecutionConfig(pre_approval_tool_input_guardrails=True))

@@ -89,10 +89,14 @@ class People:
         return self._compensation(report, step, tool, again="force")
 
     def _surplus(self, report, step, tool):
-        """Takes away whatever the report does not account for."""
-        own = self._effects(step, tool) if step.status in ("succeeded", "unknown", "running") else []
-        kept = [effect for effect in own if step.result in (None, effect.result)][:1]
-        for effect in kept:
+        """Takes away whatever the report does not account for, of this call and of those equal to it."""
+        world, kept = self._world, []
+        equals = world.effects_of(tool.slot, step.arguments["order"])
+        for other in report.steps.values():
+            its_tool = self._schedule.plan.tools[other.tool]
+            own = self._effects(other, its_tool) if other.status in ("succeeded", "unknown", "running") else []
+            kept += [effect for effect in own if other.result in (None, effect.result)][:1]
+        for effect in self._effects(step, tool):
             effect.undone = 1 if effect.undone or (tool.harmless and step.compensation_attempts) else 0
-        self._world.effects[:] = [each for each in self._world.effects if each.step != step.name or each in kept]
+        world.effects[:] = [effect for effect in world.effects if effect in kept or effect not in equals]
         return "compensated", None

@@ -189,6 +189,11 @@ class Schedule:
         was_final = self.checker.status in FINAL
         self.checker.stored(events, write.summary.status, write.lease and write.summary.owner)
         self.notes += [(self.now(), (who, event)) for event in events]
+        for event in events if self.checker.stragglers else ():
+            # Equal calls can share a custom key. A straggler's effect then belongs to whichever step finds it.
+            for effect in self.world.effects if event["type"] == "looked_up" and event["kind"] == "action" else ():
+                if effect.result == event.get("result"):
+                    effect.step = event["step"]
         ended = (each for each in events if each["type"] == "outcome" and each["outcome"] != "overdue")
         self._reported.update((who, each["step"], each["attempt"]) for each in ended)
         if write.summary.status in FINAL and (events or not was_final):

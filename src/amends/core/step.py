@@ -124,7 +124,7 @@ class Step:
         undoing = self.compensation
         if may_have_landed and call is self.action and call.verdict is None and undoing and undoing.attempts:
             # It was compensated in case it had happened, and may have landed after that.
-            if undoing.in_doubt:
+            if undoing.in_doubt or undoing.running is not None:
                 call.surplus = True
             else:
                 self.compensation = None

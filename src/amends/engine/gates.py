@@ -147,7 +147,8 @@ class Gates:
         (found, version), versions = (yield from self._ask("reread", known)).value
         if not conflicts.unchanged(step, (found, version), list(zip(known, versions, strict=True))):
             if self.call.doubts:
-                raise self._refuse("conflict", "its target has changed, perhaps by the attempt whose reply was lost")
+                message = "its target has changed, perhaps by the attempt whose reply was lost"
+                raise self._refuse("conflict", message, seen=[found])
             changes = tuple(conflicts.diff(step.action.result, found))
             raise self._refuse("conflict", "someone else has changed its target", seen=[found], diff=changes)
 

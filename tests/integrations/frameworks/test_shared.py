@@ -84,3 +84,12 @@ def test_an_agent_can_be_unit_tested_with_no_ledger(rig, travel):
         chat = rig.run(travel.tools, [[call("mail")]], None, {})
 
     assert (chat.told, travel.world.effects) == ({"mail": "mail-1"}, "+mail")
+
+
+def test_protect_takes_a_name_for_the_step(rig, travel, orchestrator):
+    options = {"flight": {"compensate": travel.world.undo("flight"), "name": "fly"}}
+    tools = rig.integration.protect([rig.tool(travel.plain("flight"))], options)
+
+    rig.talk(scope := orchestrator.scope(), tools, call("flight"))
+
+    assert (travel.world.effects, scope.report.succeeded) == ("+flight", ["fly"])

@@ -29,7 +29,8 @@ class Decorate:
             *stated,
             *(each for each in inspect.signature(function).parameters if each in injected),
         ]
-        return compensable(name=self.name, **options)(function)
+        named: dict[str, Any] = {"name": self.name, **options}
+        return compensable(**named)(function)
 
 
 def protect_each(

@@ -8,13 +8,16 @@ import sys
 import threading
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
+from temporalio import activity
 from temporalio.api.common.v1 import Payload
+from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.testing import WorkflowEnvironment
-from temporalio.worker import Replayer, Worker
+from temporalio.worker import ActivityInboundInterceptor, Interceptor, Replayer, Worker
 
 from amends.integrations.temporal import AmendsPlugin, TemporalOrchestrator
 
@@ -33,6 +36,27 @@ class _Scrambling(PayloadCodec):
 
 def with_scrambling_codec(client):
     return Client(**{**client.config(), "data_converter": DataConverter(payload_codec=_Scrambling())})
+
+
+class Stalling(Interceptor):
+    """Holds a worker's first activity before it begins, as if the worker had been frozen with a poll open."""
+
+    def __init__(self, gate):
+        self._gates = [gate]
+
+    def intercept_activity(self, next):
+        gates = self._gates
+
+        class Stalled(ActivityInboundInterceptor):
+            async def execute_activity(self, input):
+                if gates and not activity.info().is_local:
+                    held = asyncio.create_task(gates.pop().ahold())
+                    while not held.done():
+                        with suppress(asyncio.CancelledError):
+                            await asyncio.wait([held])
+                return await super().execute_activity(input)
+
+        return Stalled(next)
 
 
 class Server:
@@ -77,6 +101,11 @@ class Queue:
         self.client, self.orchestrator = client, TemporalOrchestrator(client, self.name)
         self.address = client.service_client.config.target_host
 
+    def use_new_namespace(self, retention):
+        request = RegisterNamespaceRequest(namespace=self.name, workflow_execution_retention_period=retention)
+        self.wait(self.client.workflow_service.register_namespace(request))
+        self.use(Client(**{**self.client.config(), "namespace": self.name}))
+
     def __getattr__(self, name):
         method = getattr(self.orchestrator, f"a{name}")
         return lambda *args, **kwargs: self.wait(method(*args, **kwargs))
@@ -89,7 +118,9 @@ class Queue:
             plugin = AmendsPlugin(sagas, **options)
             if not runs_workflows:
                 plugin.workflows = []
-            apart = await Client.connect(self.address, data_converter=self.client.data_converter)  # one worker each
+            apart = await Client.connect(  # one worker each
+                self.address, namespace=self.client.namespace, data_converter=self.client.data_converter
+            )
             return Worker(apart, task_queue=self.name, plugins=[plugin], **worker or {})
 
         started = self.wait(start())
@@ -151,7 +182,12 @@ class Queue:
     def replay(self, histories=None):
         async def replay():
             replayer = Replayer(workflows=[], data_converter=self.client.data_converter, plugins=[AmendsPlugin()])
-            listed = self.client.list_workflows(f"TaskQueue = '{self.name}'").map_histories()
-            return [await replayer.replay_workflow(each) for each in histories or [each async for each in listed]]
+            return [await replayer.replay_workflow(each) for each in histories or await retained()]
+
+        async def retained():
+            query = f"TaskQueue = '{self.name}'"
+            if self.client.namespace == self.name:  # a closed one may go while it is being read
+                query += " AND ExecutionStatus = 'Running'"
+            return [each async for each in self.client.list_workflows(query).map_histories()]
 
         return self.wait(replay())

@@ -4,7 +4,17 @@ import asyncio
 
 import pytest
 
-from amends import DecisionError, DefinitionError, InvalidInput, Report, RunMismatch, RunNotFound, Saga, SagaFailed
+from amends import (
+    DecisionError,
+    DefinitionError,
+    InvalidInput,
+    LedgerError,
+    Report,
+    RunMismatch,
+    RunNotFound,
+    Saga,
+    SagaFailed,
+)
 from support.processes import PATIENCE, eventually
 from support.world import LOST_REPLY, REFUSED
 
@@ -149,6 +159,52 @@ def test_listing_runs_and_approvals(temporal, world):
     with pytest.raises(InvalidInput, match="no status"):
         listed(status="done")
 
+    temporal.undo(first, by="support")
+    eventually(lambda: len(temporal.replay()) == 4)  # its second workflow is listed
+    assert listed(limit=1) == [third]
+
+
+def test_a_caller_does_not_wait_for_ever_for_a_worker(monkeypatch, temporal, world):
+    monkeypatch.setattr("amends.integrations.temporal.sending._LOOK_FOR_A_WORKER", 0.1)
+    monkeypatch.setattr("amends.integrations.temporal.journal._LONGEST_PATIENCE", 0)
+    saga = world.saga("flight")
+    for _ in ("starts it", "joins it"):
+        with pytest.raises(LedgerError, match=f"no worker of the task queue {temporal.name!r}.* goes on"):
+            temporal.run(saga)
+    monkeypatch.undo()
+    temporal.worker(saga)
+    assert (temporal.run(saga).status, world.effects) == ("completed", "+flight")
+
+
+def test_a_caller_waits_for_a_slow_call_while_a_worker_answers(monkeypatch, temporal, world):
+    monkeypatch.setattr("amends.integrations.temporal.sending._LOOK_FOR_A_WORKER", 0.05)
+    gate = world.hold("flight")
+    temporal.worker(saga := world.saga("flight"))
+    temporal.start(saga, run_id=temporal.id)
+    gate.wait_for_caller()
+    running = temporal.begin(temporal.orchestrator.arun(saga, run_id=temporal.id))
+    with pytest.raises(TimeoutError):
+        running.result(0.5)
+    gate.open()
+    assert running.result(PATIENCE).status == "completed"
+
+
+def test_a_decision_is_taken_as_a_ledger_takes_it(temporal, world):
+    temporal.worker(saga := world.saga("flight"))
+    temporal.run(saga)
+    with pytest.raises(DecisionError, match="revision"):
+        temporal.undo(temporal.id, by="support", revision="latest")
+    temporal.undo(temporal.id, by="caf\udce9")
+    assert [entry.by for entry in temporal.history(temporal.id) if entry.by] == ["caf\\udce9"]
+
+
+def test_of_runs_that_race_for_a_freed_key_one_has_an_effect(temporal, world):
+    world.script("flight", REFUSED)
+    temporal.worker(saga := world.saga("flight", flight={"idempotency_key": lambda: temporal.id}))
+    assert temporal.run(saga).status == "compensated"
+    reports = all_at_once(temporal, lambda: temporal.orchestrator.arun(saga, check=False), 6)
+    assert (sorted(each.status for each in reports), world.effects) == (["compensated"] * 5 + ["completed"], "+flight")
+
 
 def test_a_custom_key_belongs_to_the_run_that_may_have_had_an_effect_under_it(temporal, world):
     world.script("flight", REFUSED)
@@ -162,9 +218,11 @@ def test_a_custom_key_belongs_to_the_run_that_may_have_had_an_effect_under_it(te
 
 
 def test_bad_input_is_refused_before_anything_starts(temporal, world):
-    from amends.integrations.temporal import AmendsPlugin
+    from amends.integrations.temporal import AmendsPlugin, TemporalOrchestrator
 
     saga = world.saga("flight")
+    with pytest.raises(DefinitionError, match=r"Client\.connect"):
+        TemporalOrchestrator(temporal.address, temporal.name)
     with pytest.raises(InvalidInput, match="item"):
         temporal.run(saga, {"item": 3})
     with pytest.raises(InvalidInput, match="can start with"):

@@ -50,6 +50,26 @@ def test_a_lost_call_stays_unknown_while_its_sibling_is_settled(temporal, world)
     assert world.calls.count("flight") == 1
 
 
+def test_a_worker_that_thaws_does_not_make_a_call_that_another_has_made_since(temporal, world):
+    from .cluster import Stalling
+
+    saga = world.saga("flight", flight={"lookup": world.lookup, "timeout": 1, "settle": 0.1})
+    temporal.worker(saga, lease=2, worker={"interceptors": [Stalling(gate := Gate())]})
+    assert temporal.run(saga).status == "completed"
+    gate.open()
+    temporal.stop_workers()  # which waits for its activities
+    assert world.effects == "+flight"
+
+
+def test_a_worker_that_thaws_says_that_it_never_made_the_call(temporal, world):
+    from .cluster import Stalling
+
+    temporal.worker(saga := world.saga("flight"), lease=2, worker={"interceptors": [Stalling(gate := Gate())]})
+    assert temporal.run(saga).steps["flight"].status == "unknown"
+    gate.open()
+    assert (temporal.wait(temporal.handle().result())["status"], world.calls) == ("compensated", [])
+
+
 def test_on_attention_is_told_again_until_it_has_listened(temporal, world):
     told = []
 

@@ -7,12 +7,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, cast
 
 from pydantic_core import to_json
 from temporalio import activity
-from temporalio.client import WorkflowHandle, WorkflowQueryFailedError
+from temporalio.client import AsyncActivityCancelledError, WorkflowHandle, WorkflowQueryFailedError
 from temporalio.common import RawValue
 from temporalio.service import RPCError
 
@@ -95,6 +96,9 @@ class Activities:
         except _UNREACHABLE:
             return wire.Answer()
 
+        if request.hook == "attempt" and not await _still_wanted():
+            await _tell(wire.Answer(reply=Reply("withdrawn", delay=0.0)))
+            return wire.Answer()
         bindings = Bindings(_run_id(), saga, memory, work.context, self._registry.provide, self._observers, time.time)
         job = job_for(bindings, request, view)
         reply = await self._run(job)
@@ -210,6 +214,17 @@ def _run_id() -> str:
 def _workflow() -> WorkflowHandle[Any, Any]:
     info = activity.info()
     return activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+
+
+async def _still_wanted() -> bool:
+    """A frozen worker's open poll takes a task too. By the time it thaws, another may have made the call."""
+    info = activity.info()
+    if info.heartbeat_timeout and datetime.now(UTC) - info.scheduled_time > info.heartbeat_timeout / 2:
+        try:
+            await activity.client().get_async_activity_handle(task_token=info.task_token).heartbeat()
+        except (RPCError, AsyncActivityCancelledError):
+            return False
+    return True
 
 
 async def _tell(answer: wire.Answer) -> bool:

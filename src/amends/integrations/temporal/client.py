@@ -2,14 +2,14 @@
 
 import os
 import time
+from bisect import insort
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from temporalio.client import (
-    Client,
-)
+from pydantic import ValidationError
+from temporalio.client import Client
 from temporalio.common import RawValue
 
 from amends.core import events as ev
@@ -18,6 +18,7 @@ from amends.core.verdicts import FINAL, UNFINISHED
 from amends.definition.faults import storable
 from amends.definition.options import label
 from amends.definition.saga import Saga
+from amends.definition.values import describe_invalid
 from amends.errors import DecisionError, DefinitionError, InvalidInput, RunNotFound
 from amends.integrations.temporal import wire
 from amends.integrations.temporal.decisions import Decision
@@ -41,8 +42,10 @@ class TemporalOrchestrator:
     """
 
     def __init__(self, client: Client, task_queue: str, *, sagas: Iterable[Saga] = ()) -> None:
+        if not isinstance(client, Client):
+            raise DefinitionError(f"expected the result of `await Client.connect(...)`, not a {type(client).__name__}")
         self._client, self._task_queue = client, label("a task queue", task_queue)
-        self._sender, self._registry = Sender(client, task_queue), Registry(sagas, (), {})
+        self._sender, self._registry = Sender(client, self._task_queue), Registry(sagas, (), {})
 
     async def arun(
         self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None, check: bool = True
@@ -90,16 +93,18 @@ class TemporalOrchestrator:
         statuses = desk.check_listing(status, limit)
         earliest = 0.0 if since is None else desk.moment(time.time(), "since", since)
         reports: list[Report] = []
-        for run_id in await self._run_ids(earliest, statuses is not None and set(statuses).isdisjoint(FINAL)):
-            if len(reports) == limit:
+        listed = await self._listed(earliest, statuses is not None and set(statuses).isdisjoint(FINAL))
+        for run_id, began in listed.items():
+            # A run that was undone or continued is older than its latest workflow.
+            if limit == 0 or (limit is not None and len(reports) >= limit and reports[-limit].started_at >= began):
                 break
             with suppress(RunNotFound):  # its retention has just run out
                 report = await self.areport(run_id)
                 if report.started_at.timestamp() < earliest:
                     continue
                 if saga in (None, report.saga) and (statuses is None or report.status in statuses):
-                    reports.append(report)
-        return sorted(reports, key=lambda report: report.started_at, reverse=True)
+                    insort(reports, report, key=lambda report: report.started_at)
+        return reports[::-1][:limit]
 
     async def aapprovals(self, run_id: str | None = None) -> list[Approval]:
         """Those that are pending, of the oldest run first."""
@@ -158,9 +163,11 @@ class TemporalOrchestrator:
             raise DecisionError(f"there is no approval {id!r}") from None
 
     async def _decide(self, run_id: str, choice: str, by: str, note: str, **fields: Any) -> Report:
-        decision = Decision(
-            decision=choice, by=by if isinstance(by, str) else None, note=storable(str(note or "")), **fields
-        )
+        signer = storable(by) if isinstance(by, str) else None
+        try:
+            decision = Decision(decision=choice, by=signer, note=storable(str(note or "")), **fields)
+        except ValidationError as error:
+            raise DecisionError(f"that is no decision: {describe_invalid(error)}") from None
         with reaching_temporal():
             while True:
                 found = await self._read(run_id)
@@ -188,14 +195,18 @@ class TemporalOrchestrator:
             raise RunNotFound(f"there is no run {run_id!r} in the Temporal namespace {self._client.namespace!r}")
         return found
 
-    async def _run_ids(self, earliest: float, only_unfinished: bool) -> list[str]:
+    async def _listed(self, earliest: float, only_unfinished: bool) -> dict[str, datetime]:
+        """Run ids, each with the start of a workflow of its own, latest first."""
         skipped = ("ContinuedAsNew", "Completed", "Canceled") if only_unfinished else ("ContinuedAsNew",)
         query = f"WorkflowType = '{wire.WORKFLOW}'" + "".join(f" AND ExecutionStatus != '{each}'" for each in skipped)
         query += f" AND StartTime >= '{datetime.fromtimestamp(max(0.0, earliest - _SKEW), UTC).isoformat()}'"
         with reaching_temporal():
             listed = [each async for each in self._client.list_workflows(query) if each.task_queue == self._task_queue]
         listed.sort(key=lambda each: each.start_time, reverse=True)
-        return list(dict.fromkeys(each.id.removesuffix(wire.UNDO) for each in listed))
+        starts: dict[str, datetime] = {}
+        for each in listed:
+            starts.setdefault(each.id.removesuffix(wire.UNDO), each.start_time)
+        return starts
 
     def _report(self, found: Reading) -> Report:
         obstacle = _ORPHANED if found.orphaned else found.snapshot.obstacle

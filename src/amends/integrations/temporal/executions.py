@@ -1,11 +1,13 @@
 """Finding the workflow execution that has a run's latest events, and reading them."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
-from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHandle
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowHandle
 from temporalio.common import RawValue
 from temporalio.converter import WorkflowSerializationContext
 from temporalio.service import RPCError, RPCStatusCode
@@ -54,7 +56,9 @@ async def reading_of(client: Client, handle: WorkflowHandle[Any, Any], packed: R
 
 
 async def locate(client: Client, run_id: str) -> Reading | None:
-    found = await _read(client, run_id)
+    found = None
+    with unless_gone():  # its retention may run out as it is read
+        found = await _read(client, run_id)
     if found is None or (found.closed and found.finished and not (found.state.stopped or found.state.pivot)):
         sequel = await _read(client, run_id + wire.UNDO)
         if sequel is not None and (found is None or found.state.start.nonce == sequel.state.start.nonce):
@@ -62,13 +66,24 @@ async def locate(client: Client, run_id: str) -> Reading | None:
     return found
 
 
-async def _read(client: Client, workflow_id: str) -> Reading | None:
+@contextmanager
+def unless_gone() -> Iterator[None]:
     try:
-        described = await client.get_workflow_handle(workflow_id).describe()
+        yield
     except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
-            return None
-        raise
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+
+
+async def describe(client: Client, workflow_id: str) -> WorkflowExecutionDescription | None:
+    with unless_gone():
+        return await client.get_workflow_handle(workflow_id).describe()
+    return None
+
+
+async def _read(client: Client, workflow_id: str) -> Reading | None:
+    if (described := await describe(client, workflow_id)) is None:
+        return None
     if described.workflow_type != wire.WORKFLOW:
         raise RunMismatch(f"{workflow_id!r} is the id of a {described.workflow_type} workflow, not of a run")
     handle = client.get_workflow_handle(workflow_id, run_id=described.run_id, result_type=RawValue)

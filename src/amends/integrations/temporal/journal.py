@@ -15,6 +15,8 @@ from amends.ledger.chain import Chain
 from amends.report.history import history
 from amends.report.model import Entry
 
+_LONGEST_PATIENCE = 20  # seconds
+
 
 class _Events(wire.Message):
     events: list[ev.AnyEvent]
@@ -75,7 +77,10 @@ async def query(handle: WorkflowHandle[Any, Any], name: str, *args: int, patienc
             name, args=args, result_type=RawValue, rpc_timeout=timedelta(seconds=patience)
         )
     except RPCError as error:
-        if error.status not in (RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED) or patience >= 20:
+        if (
+            error.status not in (RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
+            or patience >= _LONGEST_PATIENCE
+        ):
             raise
         return await query(handle, name, *args, patience=2 * patience)
     return found

@@ -10,7 +10,7 @@ from amends.definition.options import Amount, Duration
 from amends.definition.saga import Saga
 from amends.errors import DefinitionError
 from amends.integrations.temporal.activities import Activities
-from amends.integrations.temporal.keys import KeyWorkflow
+from amends.integrations.temporal.keys import KeyWorkflow, is_retained
 from amends.integrations.temporal.reports import in_own_words
 from amends.integrations.temporal.workflow import SagaWorkflow
 from amends.report.model import Approval, Entry, Proposal, Report
@@ -51,5 +51,5 @@ class AmendsPlugin(SimplePlugin):
         super().__init__(
             "amends",
             workflows=[SagaWorkflow, KeyWorkflow],
-            activities=[activities.admit, activities.call, activities.recall],
+            activities=[activities.admit, activities.call, activities.recall, is_retained],
         )

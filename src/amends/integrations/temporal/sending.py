@@ -1,9 +1,9 @@
 """Starting a run's workflow and sending it updates, and what Temporal's errors then mean."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from temporalio.client import (
     Client,
@@ -19,7 +19,9 @@ from temporalio.service import RPCError, RPCStatusCode
 from amends.errors import DecisionError, LedgerError
 from amends.integrations.temporal import wire
 from amends.integrations.temporal.executions import Reading, reading_of
+from amends.integrations.temporal.journal import query
 
+_LOOK_FOR_A_WORKER = 30.0  # seconds
 _ONCE = WorkflowIDReusePolicy.REJECT_DUPLICATE
 _CLOSED, _CLOSING = RPCStatusCode.NOT_FOUND, RPCStatusCode.RESOURCE_EXHAUSTED
 
@@ -50,9 +52,10 @@ class Sender:
         )
         try:
             with _unless_overtaken(_CLOSED):
-                packed = await self._client.execute_update_with_start_workflow(
+                resuming = self._client.execute_update_with_start_workflow(
                     "resume", start_workflow_operation=start, result_type=RawValue
                 )
+                packed = await self._answer_of(workflow_id, resuming)
                 return True, await reading_of(self._client, await start.workflow_handle(), packed, closed=False)
         except WorkflowAlreadyStartedError:
             return False, None
@@ -70,9 +73,32 @@ class Sender:
             await self.start(found.handle.id, given, WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY)
             return None
         with _unless_overtaken(_CLOSED, _CLOSING):
-            packed = await found.handle.execute_update(name, args=args, id=id, result_type=RawValue)
+            updating = found.handle.execute_update(name, args=args, id=id, result_type=RawValue)
+            packed = await self._answer_of(found.handle.id, updating)
             return await reading_of(self._client, found.handle, packed, closed=False)
         return None
+
+    async def _answer_of(self, workflow_id: str, update: Coroutine[Any, Any, RawValue]) -> RawValue:
+        """An update may take as long as its calls do, but Temporal would also let it wait for ever for a worker."""
+        answering, watching = asyncio.create_task(update), asyncio.create_task(self._watch(workflow_id))
+        try:
+            await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
+            return (answering if answering.done() else watching).result()
+        finally:
+            answering.cancel()
+            watching.cancel()
+            await asyncio.gather(answering, watching, return_exceptions=True)
+
+    async def _watch(self, workflow_id: str) -> NoReturn:
+        while True:
+            await asyncio.sleep(_LOOK_FOR_A_WORKER)
+            try:
+                await query(self._client.get_workflow_handle(workflow_id), "snapshot")
+            except RPCError as error:
+                raise LedgerError(
+                    f"no worker of the task queue {self._task_queue!r} answers for {workflow_id!r} ({error});"
+                    " the run goes on when one does, so ask again under the same id"
+                ) from error
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from amends.engine.requests import Invoke, Reply
 from amends.engine.run import Settings
 
 WORKFLOW, KEY_WORKFLOW = "amends.saga", "amends.key"
-ADMIT, CALL, RECALL = "amends.admit", "amends.call", "amends.recall"
+ADMIT, CALL, RECALL, RETAINED = "amends.admit", "amends.call", "amends.recall", "amends.retained"
 UNDO = ":undo"  # ends the id of the workflow that undoes a run whose own workflow has closed
 EVENTS = 0  # the blob that holds a run's events; any other is the work of the activity with that number
 

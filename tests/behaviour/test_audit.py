@@ -22,6 +22,7 @@ TAMPERING = {
     "reordered": f"UPDATE events SET id = {LAST} + 1 WHERE id = {FIRST} + 1",
     "cut": f"DELETE FROM events WHERE id = {LAST}",
     "cut and recounted": f"DELETE FROM events WHERE id = {LAST}; UPDATE runs SET seq = seq - 1",
+    "head garbled": "UPDATE runs SET head = x'ff00fe'",
     "emptied": "DELETE FROM events",
 }
 
@@ -135,6 +136,16 @@ def test_prune_drops_only_old_finished_runs_and_leaves_their_ids_and_keys_taken(
         app.run(paid)
     assert isinstance(caught.value.__cause__, KeyReused)
     assert world.effects == "+pay +car +flight"
+
+
+@on_sqlite
+@pytest.mark.parametrize("edit", [EDIT, ""], ids=["edited", "intact"])
+def test_an_export_shows_a_run_that_was_hidden_from_the_listing(boot, world, ledger, edit):
+    (app := boot(audit_key="the key")).play(world.saga("flight"))
+    app.export(kept := io.StringIO())
+    execute(ledger, f"UPDATE runs SET status = 'archived'; {edit}")
+    with pytest.raises(LedgerCorrupt, match="hash chain" if edit else "listed as archived"):
+        app.verify(against=kept.getvalue().splitlines())
 
 
 @on_sqlite

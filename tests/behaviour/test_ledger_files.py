@@ -55,7 +55,17 @@ def test_a_path_that_is_no_usable_ledger_is_refused_and_left_untouched(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "location", ["", ":memory:", "missing/trips.db", "mysql://db/trips", "sqlite://trips.db", "a\0b"]
+    "location",
+    [
+        "",
+        ":memory:",
+        "missing/trips.db",
+        "mysql://db/trips",
+        "sqlite://trips.db",
+        "a\0b",
+        "new/",
+        "sqlite:///a?mode=ro",
+    ],
 )
 def test_a_mistyped_location_is_refused_and_creates_nothing(tmp_path, monkeypatch, location):
     monkeypatch.chdir(tmp_path)

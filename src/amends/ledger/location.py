@@ -34,6 +34,8 @@ def open_ledger(location: str | os.PathLike[str], *, create: bool = True) -> Led
         scheme, rest = url.groups()
         if scheme.lower() != "sqlite" or not rest.startswith("/"):
             raise LedgerError(f"cannot open a {scheme}:// ledger; {_CHOICES}")
+        if re.search(r"\?\w+=", rest):  # it would become part of the name, and so start a second ledger
+            raise LedgerError("a sqlite:/// URL takes no parameters; leave out the ? and what follows it")
         return SQLiteLedger(rest[1:], create=create)
     if _MEANT_FOR_A_SERVER.search(text):
         raise LedgerError(f"the ledger looks like a mistyped URL or a connection string; {_CHOICES}")

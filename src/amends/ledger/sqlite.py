@@ -24,6 +24,8 @@ class SQLiteLedger:
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True, timeout: float = 30) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise LedgerError("a SQLite ledger needs a file; for tests, use MemoryLedger()")
+        if os.fspath(path).endswith(("/", os.sep)):
+            raise LedgerError(f"the ledger {path} names a folder; name a file, such as trips.db")
         self.path = Path(path).expanduser().absolute()
         self.location = str(self.path)
         check_path(self.path, create)
@@ -51,7 +53,8 @@ class SQLiteLedger:
                 query = f"SELECT CAST(body AS BLOB), CAST(hash AS BLOB) FROM {_EVENTS_OF} ORDER BY id"
                 rows = db.execute(query, row[:1])
                 records = [Record(body.decode(errors="replace"), hash.decode(errors="replace")) for body, hash in rows]
-                stored: Stored | None = Stored(_summary(row[1:]), records)
+                summary = _summary(row[1:])
+                stored: Stored | None = Stored(summary._replace(head=str(summary.head)), records)
             else:
                 row = db.execute("SELECT * FROM pruned WHERE run_id = ?", (run_id,)).fetchone()
                 stored = row and tombstone(*row)

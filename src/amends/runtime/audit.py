@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TextIO
 
 from amends.core.agenda import Agenda
-from amends.core.verdicts import FINAL, status
+from amends.core.verdicts import FINAL, UNFINISHED, status
 from amends.errors import InvalidInput, LedgerCorrupt
 from amends.ledger.protocol import PRUNED, Ledger, Stored, Summary, can_prune
 from amends.runtime.host import Host
@@ -39,12 +39,13 @@ def _stored_runs(host: Host, run_id: str | None, progress: Progress) -> Iterator
 def _check(host: Host, stored: Stored) -> None:
     state = host.state_of(stored)
     listed, found = stored.summary.status, status(Agenda(state))
-    if listed != found and (listed in FINAL or found in FINAL):
+    if listed != found and (listed not in UNFINISHED or found in FINAL):
         raise LedgerCorrupt(f"run {state.id!r} is listed as {listed}, but its events say {found}")
 
 
 def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
-    count, faults, named = 0, 0, []
+    faults, named = 0, []
+    walked: set[str] = set()
 
     def check(test: Callable[..., None], *arguments: object) -> None:
         nonlocal faults
@@ -57,13 +58,13 @@ def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progre
 
     for stored in _stored_runs(host, run_id, progress):
         check(_check, stored)
-        count += 1
+        walked.add(stored.summary.run_id)
     for exported in _exported_heads(against) if against is not None else ():
         if run_id in (None, exported[0]):
-            check(_check_against, *exported)
+            check(_check_against, *exported, exported[0] in walked)
     if faults:
         raise LedgerCorrupt("; ".join(named) + (f"; and {faults - len(named):,} more" if faults > len(named) else ""))
-    return count
+    return len(walked)
 
 
 def export(host: Host, out: TextIO, run_id: str | None, progress: Progress) -> int:
@@ -96,13 +97,15 @@ def _exported_heads(lines: Iterable[str]) -> Iterator[tuple[str, int, str, str]]
         raise InvalidInput("the export is empty or cut off: it does not end with a run's head")
 
 
-def _check_against(host: Host, run_id: str, seq: int, digest: str, head: str) -> None:
+def _check_against(host: Host, run_id: str, seq: int, digest: str, head: str, walked: bool) -> None:
     stored = host.ledger.read(run_id)
     if stored is None:
         raise LedgerCorrupt(f"run {run_id!r} is in the export, but has gone from the ledger")
     if stored.summary.status == PRUNED:
         agrees = stored.summary.seq > seq or stored.summary.head == head
     else:
+        if not walked:  # a stored hash vouches for its events only once the chain is checked
+            _check(host, stored)
         agrees = 0 < seq <= len(stored.records) and stored.records[seq - 1].hash == digest
     if not agrees:
         raise LedgerCorrupt(f"run {run_id!r} differs from the export: its first {seq} events were rewritten or cut")

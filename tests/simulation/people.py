@@ -6,6 +6,11 @@ from simulation.callers import RUN
 BY = "support"
 
 
+def _order_of(step):
+    """A saga's step has no arguments until it is attempted."""
+    return step.arguments["order"] if step.arguments else "first"
+
+
 class People:
     def __init__(self, schedule, desk):
         self._schedule, self._desk = schedule, desk
@@ -69,8 +74,7 @@ class People:
                 return "leave", None  # the agent has asked for it again
         if tool.kind == "read_only" or self._random.random() < 0.7:
             return "retry", None
-        order = (step.arguments or {"order": "first"})["order"]
-        return "happened", self._world.make(tool, order, step.name, None).result
+        return "happened", self._world.make(tool, _order_of(step), step.name, None).result
 
     def _pivot(self, report, step, tool):
         return "retry", None
@@ -91,7 +95,7 @@ class People:
     def _surplus(self, report, step, tool):
         """Takes away whatever the report does not account for, of this call and of those equal to it."""
         world, kept = self._world, []
-        equals = world.effects_of(tool.slot, step.arguments["order"])
+        equals = world.effects_of(tool.slot, _order_of(step))
         for other in report.steps.values():
             its_tool = self._schedule.plan.tools[other.tool]
             own = self._effects(other, its_tool) if other.status in ("succeeded", "unknown", "running") else []

@@ -16,7 +16,7 @@ from amends import (
     SagaFailed,
 )
 from support.processes import PATIENCE, eventually
-from support.world import LOST_REPLY, REFUSED
+from support.world import LOST_REPLY, PAUSED, REFUSED
 
 
 def all_at_once(temporal, call, times):
@@ -143,6 +143,22 @@ def test_a_run_terminated_before_any_worker_saw_it_can_be_read_and_run(temporal,
     assert (temporal.run(saga).status, world.calls) == ("completed", ["flight"])
 
 
+def test_undoing_a_terminated_run_does_not_first_carry_it_forward(temporal, world):
+    world.script("hotel", PAUSED)
+    temporal.worker(saga := world.saga("flight hotel"))
+    assert temporal.run(saga).status == "waiting"
+    temporal.wait(temporal.handle().terminate())
+    temporal.undo(temporal.id, by="support")
+    assert (temporal.run(saga).status, world.effects) == ("compensated", "+flight -flight")
+
+    temporal.stop_workers()
+    unseen = temporal.start(saga)
+    temporal.wait(temporal.handle(unseen).terminate())
+    temporal.worker(saga)
+    temporal.undo(unseen, by="support")
+    assert (temporal.run(saga, run_id=unseen).status, world.effects) == ("compensated", "+flight -flight")
+
+
 def test_listing_runs_and_approvals(temporal, world):
     plain, gated = world.saga("flight"), world.saga("hotel", Saga("stay"), hotel={"approval": True})
     temporal.worker(plain, gated)
@@ -189,9 +205,10 @@ def test_a_caller_waits_for_a_slow_call_while_a_worker_answers(monkeypatch, temp
     assert running.result(PATIENCE).status == "completed"
 
 
-def test_a_decision_is_taken_as_a_ledger_takes_it(temporal, world):
+def test_an_undo_is_checked_and_is_in_the_history_before_any_worker_sees_it(temporal, world):
     temporal.worker(saga := world.saga("flight"))
     temporal.run(saga)
+    temporal.stop_workers()
     with pytest.raises(DecisionError, match="revision"):
         temporal.undo(temporal.id, by="support", revision="latest")
     temporal.undo(temporal.id, by="caf\udce9")

@@ -79,7 +79,7 @@ class TemporalOrchestrator:
         return self._report(await self._read(run_id))
 
     async def ahistory(self, run_id: str) -> list[Entry]:
-        return (await self._read(run_id)).journal.entries()
+        return (await self._read(run_id)).latest.entries()
 
     async def aruns(
         self,
@@ -173,16 +173,22 @@ class TemporalOrchestrator:
                 found = await self._read(run_id)
                 if found.closed:
                     events = decision.events(found.journal, time.time())  # an undo is all that fits a finished run
-                    if found.finished:
-                        return await self._undo_closed(found, decision, events)
+                    if found.finished or decision.is_undo:  # revived without its undo, a run would first go forward
+                        if report := await self._undo_closed(found, decision, events):
+                            return report
+                        continue
                 if decided := await self._sender.update(found, "decide", decision.pack()):
                     return self._report(decided)
 
-    async def _undo_closed(self, found: Reading, decision: Decision, events: list[ev.Event]) -> Report:
-        """A run is undone only once, so an id of its own keeps two people from both doing it."""
-        journal, workflow_id = found.journal, found.state.id + wire.UNDO
+    async def _undo_closed(self, found: Reading, decision: Decision, events: list[ev.Event]) -> Report | None:
+        """A finished run is undone only once, so an id of its own keeps two people from both doing it."""
+        journal, orphaned = found.journal, found.orphaned
+        workflow_id = found.handle.id if orphaned else found.state.id + wire.UNDO
         found.snapshot.undo = decision.model_dump()
-        if not await self._sender.start(workflow_id, journal.pack(found.snapshot, wire.LARGE)):
+        if orphaned:
+            if not await self._sender.revive(found):
+                return None
+        elif not await self._sender.start(workflow_id, journal.pack(found.snapshot, wire.LARGE)):
             raise DecisionError(f"run {journal.run_id!r} has already turned back, in the workflow {workflow_id!r}")
         journal.events.extend(events)
         return report_of(journal.state(), time.time(), self._client.namespace, workflow_id)

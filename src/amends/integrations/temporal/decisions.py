@@ -29,6 +29,10 @@ class Decision(Message):
     note: str = ""
     revision: int | None = None
 
+    @property
+    def is_undo(self) -> bool:
+        return self.decision.strip().lower() == "undo" and not self.step
+
     def events(self, journal: Journal, now: float) -> list[ev.Event]:
         """Those that would record it, and what follows without a call. Raises `DecisionError` if it does not fit."""
         choose = signed(self._choose, self.by, self.note, self.revision)
@@ -38,7 +42,7 @@ class Decision(Message):
         choice = self.decision.strip().lower()
         if self.id and choice in ("approve", "reject"):
             return decisions.answer_approval(agenda, now, self.id, choice == "approve", by, note)
-        if choice == "undo" and not self.step:
+        if self.is_undo:
             return decisions.undo(agenda, now, by, note)
         return decisions.resolve(agenda, now, self.step, choice, by, note, self.result)
 

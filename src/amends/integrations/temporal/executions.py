@@ -29,13 +29,15 @@ class Reading:
     snapshot: Snapshot
     journal: Journal
     closed: bool = False
+    latest: Journal = field(init=False)  # with an undo that its workflow has yet to record
     state: RunState = field(init=False)
 
     def __post_init__(self) -> None:
-        self.state = self.journal.state()
-        if self.snapshot.undo is not None:  # its workflow has yet to record that
-            for event in Decision(**self.snapshot.undo).events(self.journal, time.time()):
-                self.state.apply(event)
+        self.latest = self.journal
+        if self.snapshot.undo is not None:
+            undoing = Decision(**self.snapshot.undo).events(self.journal, time.time())
+            self.latest = Journal(self.journal.run_id, [*self.journal.events, *undoing])
+        self.state = self.latest.state()
 
     @property
     def finished(self) -> bool:

@@ -40,6 +40,11 @@ class Sender:
             return False
         return True
 
+    async def revive(self, found: Reading) -> bool:
+        """Starts a terminated workflow again. False if someone else has."""
+        given = found.journal.pack(found.snapshot, wire.LARGE)
+        return await self.start(found.handle.id, given, WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY)
+
     async def start_and_wait(self, workflow_id: str, given: RawValue) -> tuple[bool, Reading | None]:
         """One request. Returns whether the id was free, and what `update` would."""
         start: WithStartWorkflowOperation[Any, Any] = WithStartWorkflowOperation(
@@ -69,8 +74,7 @@ class Sender:
     async def update(self, found: Reading, name: str, *args: RawValue, id: str | None = None) -> Reading | None:
         """None if the run has moved to another execution, where it must be looked for. A terminated one is revived."""
         if found.orphaned:
-            given = found.journal.pack(found.snapshot, wire.LARGE)
-            await self.start(found.handle.id, given, WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY)
+            await self.revive(found)
             return None
         with _unless_overtaken(_CLOSED, _CLOSING):
             updating = found.handle.execute_update(name, args=args, id=id, result_type=RawValue)

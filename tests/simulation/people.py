@@ -102,5 +102,7 @@ class People:
             kept += [effect for effect in own if other.result in (None, effect.result)][:1]
         for effect in self._effects(step, tool):
             effect.undone = 1 if effect.undone or (tool.harmless and step.compensation_attempts) else 0
-        world.effects[:] = [effect for effect in world.effects if effect in kept or effect not in equals]
+        for effect in equals:
+            if effect not in kept:
+                world.remove(effect)
         return "compensated", None

@@ -70,6 +70,16 @@ class World:
         self.effects.append(Effect(self._made, tool, order, step, key, version))
         return self.effects[-1]
 
+    def remove(self, effect):
+        """By hand. Its service no longer answers with it, to a lookup or to a repeat of its key."""
+        self.effects.remove(effect)
+        key = (effect.tool.name, "action", effect.key)
+        if self.look_up(effect.tool, "action", effect.key) == effect.result:
+            first_seen, _ = self._keys.pop(key)
+            for other in self.effects:
+                if (other.tool, other.key) == (effect.tool, effect.key):
+                    self._keys.setdefault(key, (first_seen, other.result))
+
     def _write(self, author):
         self.document = {"id": author, "version": self.document["version"] + 1}
         return self.document

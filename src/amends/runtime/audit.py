@@ -44,27 +44,25 @@ def _check(host: Host, stored: Stored) -> None:
 
 
 def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
-    faults, named = 0, []
-    walked: set[str] = set()
+    count = 0
+    faults: dict[str, str] = {}  # by run
 
-    def check(test: Callable[..., None], *arguments: object) -> None:
-        nonlocal faults
+    def check(run: str, test: Callable[..., None], *arguments: object) -> None:
         try:
             test(host, *arguments)
         except LedgerCorrupt as error:
-            faults += 1
-            if faults <= _MOST_NAMED:
-                named.append(str(error))
+            faults.setdefault(run, str(error) if len(faults) < _MOST_NAMED else "")
 
     for stored in _stored_runs(host, run_id, progress):
-        check(_check, stored)
-        walked.add(stored.summary.run_id)
+        check(stored.summary.run_id, _check, stored)
+        count += 1
     for exported in _exported_heads(against) if against is not None else ():
         if run_id in (None, exported[0]):
-            check(_check_against, *exported, exported[0] in walked)
+            check(exported[0], _check_against, *exported)
     if faults:
-        raise LedgerCorrupt("; ".join(named) + (f"; and {faults - len(named):,} more" if faults > len(named) else ""))
-    return len(walked)
+        more = f"; and {len(faults) - _MOST_NAMED:,} more" if len(faults) > _MOST_NAMED else ""
+        raise LedgerCorrupt("; ".join(filter(None, faults.values())) + more)
+    return count
 
 
 def export(host: Host, out: TextIO, run_id: str | None, progress: Progress) -> int:
@@ -97,15 +95,14 @@ def _exported_heads(lines: Iterable[str]) -> Iterator[tuple[str, int, str, str]]
         raise InvalidInput("the export is empty or cut off: it does not end with a run's head")
 
 
-def _check_against(host: Host, run_id: str, seq: int, digest: str, head: str, walked: bool) -> None:
+def _check_against(host: Host, run_id: str, seq: int, digest: str, head: str) -> None:
     stored = host.ledger.read(run_id)
     if stored is None:
         raise LedgerCorrupt(f"run {run_id!r} is in the export, but has gone from the ledger")
     if stored.summary.status == PRUNED:
         agrees = stored.summary.seq > seq or stored.summary.head == head
     else:
-        if not walked:  # a stored hash vouches for its events only once the chain is checked
-            _check(host, stored)
+        _check(host, stored)  # the listing may have hidden it, and a stored hash alone vouches for nothing
         agrees = 0 < seq <= len(stored.records) and stored.records[seq - 1].hash == digest
     if not agrees:
         raise LedgerCorrupt(f"run {run_id!r} differs from the export: its first {seq} events were rewritten or cut")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from amends.errors import LedgerError
 from amends.ledger.chain import Chain
-from amends.ledger.protocol import Ledger, Write
+from amends.ledger.protocol import Ledger, Stored, Write
 from amends.runtime.live import LiveRun
 from amends.runtime.threads import Bell, Pool, ring_all
 
@@ -98,10 +98,12 @@ class Committer:
 
     def _write(self, waiting: dict[LiveRun, list[Ticket]]) -> None:
         writes: dict[LiveRun, Write] = {}
+        # One failed read ends the round, as a failed write does, or each run would wait out an outage in turn.
+        found = {run: self._ledger.read(run.id) for run in waiting if run.unsure}
         for run, tickets in list(waiting.items()):
             try:
-                if run.unsure:
-                    self._read_back(run, tickets)
+                if run in found:
+                    self._read_back(run, tickets, found[run])
                 verify = release = False
                 with run.lock:
                     for ticket in tickets:
@@ -124,8 +126,7 @@ class Committer:
                 served += waiting.pop(run)
         _answer(served)
 
-    def _read_back(self, run: LiveRun, tickets: list[Ticket]) -> None:
-        stored = self._ledger.read(run.id)
+    def _read_back(self, run: LiveRun, tickets: list[Ticket], stored: Stored | None) -> None:
         events = self._chain.open(stored) if stored and stored.records else []
         with run.lock:
             run.reconcile(stored, events)

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 EXTRAS = langchain,openai-agents,pydantic-ai,mcp,postgres,temporal,console,otel
 
-.PHONY: demo test test-all test-lowest lint soak bench clean
+.PHONY: demo test test-all test-lowest lint soak breaks bench clean
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.travel_booking $(ARGS)
@@ -29,6 +29,9 @@ lint: $(VENV)/.dev
 
 soak: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(ARGS)
+
+breaks: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m simulation.breaks $(ARGS)
 
 # The peers get an environment of their own.
 bench: .venv-bench/.installed

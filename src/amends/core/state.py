@@ -144,7 +144,7 @@ class RunState:
             self._resolve(event)
         elif isinstance(event, ev.Rejoined):
             self._note_call_id(step, event.call_id)
-        if self._was_made_again(step, event):
+        if call.verdict == "failed" and self._was_made_again(step, event):
             call.surplus = True
         else:
             step.apply(call, event)
@@ -158,7 +158,7 @@ class RunState:
 
     def _was_made_again(self, step: Step, event: ev.StepEvent) -> bool:
         """A scope's call was taken for failed and an equal one followed, but now it may have landed after all."""
-        if not (step.action.verdict == "failed" and isinstance(event, ev.Outcome) and event.kind == "action"):
+        if not (isinstance(event, ev.Outcome) and event.kind == "action"):
             return False
         later = (equal for equal in self.by_fingerprint.get(step.fingerprint, ()) if equal.index > step.index)
         may_have_landed = event.outcome in ("succeeded", "unknown", "overdue")

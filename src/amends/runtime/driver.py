@@ -126,7 +126,7 @@ class Driver:
     async def invoke(self, run: LiveRun, request: Invoke) -> Reply:
         job = job_for(run.bindings, request, run)
         if not job.runs_user_code or self.runs_here(job):
-            reply = await self.perform(run, job, partial(self._call_blocking, run, job))
+            reply = await self.perform(run, job, partial(self._call_blocking, run, job.timeout))
         else:
             reply = await self._fly(run, job)
         error = reply.exception
@@ -152,7 +152,7 @@ class Driver:
             if job.is_async:
                 flight.start_on(self.loop_for(run), partial(self.perform, run, job, partial(call_awaiting, self.pool)))
             else:
-                work = partial(self.perform, run, job, partial(self._call_blocking, run, job))
+                work = partial(self.perform, run, job, partial(self._call_blocking, run, job.timeout))
                 self.pool.submit(partial(copy_context().run, flight.perform_here, work))
             await flight.bell.wait(job.timeout)
             if flight.reply is None and job.is_async:
@@ -165,11 +165,13 @@ class Driver:
             raise
         return flight.reply or flight.detach(interrupted=False) or job.timed_out(still_running=True)
 
-    async def _call_blocking(self, run: LiveRun, job: Job, function: Callable[[], Any], is_async: bool) -> Any:
+    async def _call_blocking(
+        self, run: LiveRun, timeout: float | None, function: Callable[[], Any], is_async: bool
+    ) -> Any:
         value = function()
         if not hasattr(type(value), "__await__"):
             return value
-        limited = _within(value, job.timeout)
+        limited = _within(value, timeout)
         failed, value = asyncio.run_coroutine_threadsafe(limited, self.loop_for(run)).result()
         if failed:
             raise value

@@ -136,10 +136,13 @@ class SagaCall(Submission):
         except AlreadyStarted:  # another caller created it just now
             self.may_exist = True
             return await self.run(driver, check)
-        for name in run.agenda.paused:
-            if (reply := run.replies.get(name)) and reply.exception and not isinstance(reply.exception, Paused):
-                raise reply.exception  # the framework that raised it is waiting to catch it
-        return checked(report, run) if check else report
+        try:
+            for name in run.agenda.paused:
+                if (reply := run.replies.get(name)) and reply.exception and not isinstance(reply.exception, Paused):
+                    raise reply.exception  # the framework that raised it is waiting to catch it
+            return checked(report, run) if check else report
+        finally:
+            run.replies.clear()  # their tracebacks lead back to the run, which only the collector could then free
 
     def _register(self) -> None:
         self.host.registry.add_saga(self.saga, self.run_id)

@@ -78,7 +78,7 @@ def main() -> None:
             for name in by_size[few]
         ],
         "The finished runs are copies of a real one-step run, each with its own id, time and hash chain; a sample is"
-        f" verified. The larger file has {measure.number(megabytes)} MB, and is still in the page cache.",
+        f" verified. The larger file has {measure.number(megabytes)} MB.",
     )
 
 

@@ -1,9 +1,12 @@
 """The time to import amends and to list runs from the shell, against importing what it depends on."""
 
+import compileall
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
+import amends
 from benchmarks import measure, planting
 
 BASE = "the three dependencies"
@@ -11,6 +14,7 @@ BASE = "the three dependencies"
 
 def main() -> None:
     options = measure.options(__doc__)
+    compileall.compile_dir(Path(amends.__file__).parent, quiet=1)  # as pip has done for the dependencies
     with options.folder() as folder:
         planting.plant_finished(folder / "ledger", options.size(1_000, 3))
         commands = {
@@ -22,7 +26,7 @@ def main() -> None:
         turns = {
             name: partial(
                 measure.seconds_each,
-                partial(subprocess.run, [sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL),
+                partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True),
                 options.size(3, 1),
             )
             for name, arguments in commands.items()

@@ -148,7 +148,7 @@ def main() -> None:
         "On Temporal",
         ["four no-op steps, time per saga", "hand-written", "amends", "amends / hand-written"],
         rows,
-        "The target is at most 1.25x. The dev server is in memory and unthrottled, and neither workflow is sandboxed.",
+        "The dev server is in memory and unthrottled, and neither workflow is sandboxed.",
     )
 
 

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-EXTRAS = langchain,openai-agents,pydantic-ai,mcp,postgres,temporal,console,otel
+LOWEST = $(BIN)/uv pip install -q --python .venv-lowest/bin/python --resolution lowest-direct
 
 .PHONY: demo test test-all test-lowest lint soak breaks bench clean
 
@@ -16,10 +16,13 @@ test: $(VENV)/.test
 test-all: $(VENV)/.dev
 	AMENDS_TEST_SERVERS=1 $(BIN)/python -m pytest -q -n auto $(ARGS)
 
+# The frameworks need newer versions than we do, so they come second.
 test-lowest: $(VENV)/.dev
 	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-lowest
-	$(BIN)/uv pip install -q --python .venv-lowest/bin/python --resolution lowest-direct -e '.[test,$(EXTRAS)]'
+	$(LOWEST) -e '.[test,postgres,console,otel]' 'opentelemetry-sdk>=1.30'
 	.venv-lowest/bin/python -m pytest -q -n auto $(ARGS)
+	$(LOWEST) -e '.[langchain,openai-agents,pydantic-ai,mcp,temporal]'
+	.venv-lowest/bin/python -m pytest -q -n auto tests/integrations $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

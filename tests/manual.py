@@ -76,7 +76,7 @@ if __name__ == "__main__":
         play(Path(sys.argv[1]))
     except ImportError as error:
         package = (error.name or "amends").partition(".")[0]
-        if package in ("amends", "examples") or package in sys.modules:
+        if package in ("amends", "examples") or getattr(sys.modules.get(package), "__file__", None):
             raise
         print(package)
         sys.exit(LACKS_PACKAGE)

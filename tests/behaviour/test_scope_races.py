@@ -180,3 +180,14 @@ def test_a_cancelled_call_that_is_asked_for_again_is_repeated_only_if_that_is_sa
     with contextlib.nullcontext() if attempts == 2 else pytest.raises(OutcomeUnknown):
         asyncio.run(agent())
     assert keys == keys[:1] * attempts
+
+
+def test_reads_that_need_approval_do_not_ask_in_turn_for_ever(app, world):
+    read = world.tool("read", compensability="read_only", approval=True)
+    for _ in range(3):
+        with app.scope():
+            answers = [app.attempt(read, item) for item in ("first", "second")]
+        if pending := app.approvals():
+            app.approve(pending[0].id, by="support")
+    assert (answers[0].result, answers[1]) == ("read-1", "read-2")
+    app.expect("completed", "+read +read")

@@ -99,6 +99,8 @@ def _from_earlier_entry(equals: list[Step], visit: Visit, call: ToolCall) -> Mat
         made_just_now = step.touched_in >= visit.entry and step.name in visit.told
         if not made_just_now and (action.verdict == "succeeded" or (step.deferred and action.verdict is None)):
             made = step
-    if made is None or call.rules.read_only or visit.replay is not None:
+    if made is None or visit.replay is not None:
+        return None
+    if call.rules.read_only and made.action.approver is None:  # two approved reads would ask in turn for ever
         return None
     return Match(made, ambiguous=True)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +19,18 @@ def test_every_schedule_keeps_the_promises_and_converges(plan, fewer_steps, faul
     for seed in range(plan * SEEDS_A_PLAN, (plan + 1) * SEEDS_A_PLAN):
         schedule = simulate(seed, most_steps=5 - fewer_steps, most_faults=faults)
         assert not schedule.problems, schedule.story()
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(2_031_707, id="a possible duplicate shows while another attempt still runs"),
+        pytest.param(2_071_922, id="a late outcome of a compensation that was made void"),
+    ],
+)
+def test_a_schedule_too_rare_for_the_short_soak(seed):
+    schedule = simulate(seed)
+    assert not schedule.problems, schedule.story()
 
 
 def test_the_schedules_reach_every_fault_and_ending():

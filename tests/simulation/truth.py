@@ -52,8 +52,9 @@ def _is_accounted_for(record, slot, step):
         return True
     if record.plan.is_scope and step.status == "skipped":
         # Its caller died before anything came of it, and the agent that came back did not ask again.
-        story = {each.get("outcome", each["type"]) for each in record.events_of(step.name)}
-        dropped = story <= {"step_added", "rejoined", "intent", "withdrawn"}
+        # A pause counts as nothing only once a caller has taken the call up again.
+        story = " ".join(each.get("outcome", each["type"]) for each in record.events_of(step.name))
+        dropped = {*story.replace("paused rejoined", "").split()} <= {"step_added", "rejoined", "intent", "withdrawn"}
         # Carrying a scope on past its pivot commits it as it is: the person's report lists the calls never made.
         if dropped or record.has(problem="pivot"):
             return True

@@ -43,8 +43,11 @@ def next_move(state: RunState, step: Step, free: bool = True) -> Move:
     if state.abandoned:
         return DONE
     for call in (action, undoing):
-        if call is not None and call.surplus and call.running is None:
-            return Move("stuck", call.kind, problem="surplus")
+        if call is not None and call.surplus:
+            if call.running is None:
+                return Move("stuck", call.kind, problem="surplus")
+            if call.verdict == "succeeded":
+                return _await_running(call) or Move("stuck", call.kind, problem="running")
     if action.left:
         return DONE
     if action.verdict == "succeeded":

@@ -122,6 +122,8 @@ class Step:
             self.action.surplus |= may_have_landed  # an action that we replaced may stand beside its alternative
             return
         undoing = self.compensation
+        if call is undoing and outcome.attempt not in call.intents:
+            return  # of a compensation made void: it may have come before the effect that it was to undo
         if may_have_landed and call is self.action and call.verdict is None and undoing and undoing.attempts:
             # It was compensated in case it had happened, and may have landed after that.
             if undoing.in_doubt or undoing.running is not None:

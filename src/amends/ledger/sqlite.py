@@ -12,10 +12,10 @@ from amends.ledger.protocol import Record, Rejected, Stored, Summary, Write, tom
 from amends.ledger.sqlite_file import Connection, check_path, prepare, when_free
 
 _COLUMNS = ", ".join(Summary._fields)
-_EVENTS_OF = "events WHERE id BETWEEN ?1 << 32 AND (?1 << 32) + 0xFFFFFFFF"
+_EVENTS_OF = "events WHERE id BETWEEN :number << 32 AND (:number << 32) + 0xFFFFFFFF"
 _INSERT = f"INSERT INTO runs ({_COLUMNS}) VALUES ({','.join('?' * len(Summary._fields))})"
-_UPDATE = "UPDATE runs SET seq = ?2, head = ?3, updated_at = ?4, owner = ?5, lease_until = ?6 WHERE number = ?1"
-_UPDATE_INDEXED = _UPDATE.replace("SET", "SET status = ?7, due = ?8, notice = ?9, asks = ?10,")
+_UPDATE = "UPDATE runs SET seq = ?, head = ?, updated_at = ?, owner = ?, lease_until = ? WHERE number = ?"
+_UPDATE_INDEXED = _UPDATE.replace("SET", "SET status = ?, due = ?, notice = ?, asks = ?,")
 
 
 class SQLiteLedger:
@@ -51,7 +51,7 @@ class SQLiteLedger:
             if row := db.execute(f"SELECT number, {_COLUMNS} FROM runs WHERE run_id = ?", (run_id,)).fetchone():
                 # As bytes, so that a garbled event fails its own chain rather than the read.
                 query = f"SELECT CAST(body AS BLOB), CAST(hash AS BLOB) FROM {_EVENTS_OF} ORDER BY id"
-                rows = db.execute(query, row[:1])
+                rows = db.execute(query, {"number": row[0]})
                 records = [Record(body.decode(errors="replace"), hash.decode(errors="replace")) for body, hash in rows]
                 summary = _summary(row[1:])
                 stored: Stored | None = Stored(summary._replace(head=str(summary.head)), records)
@@ -90,8 +90,8 @@ class SQLiteLedger:
         return self._select(query, *values, -1 if limit is None else limit) if wanted else []
 
     def due(self, by: float, *, notices: bool = False) -> list[Summary]:
-        those = f"SELECT {_COLUMNS} FROM runs WHERE due <= ?1 AND status"
-        runs = self._select(f"{those} = 'running' UNION ALL {those} <> 'running' ORDER BY due, started_at", by)
+        those = f"SELECT {_COLUMNS} FROM runs WHERE due <= ? AND status"
+        runs = self._select(f"{those} = 'running' UNION ALL {those} <> 'running' ORDER BY due, started_at", by, by)
         if notices:
             query = f"SELECT {_COLUMNS} FROM runs INDEXED BY runs_to_notice WHERE notice AND (due IS NULL OR due > ?)"
             runs += self._select(query, by)
@@ -122,7 +122,7 @@ class SQLiteLedger:
             for run in runs:
                 query = "SELECT number, head FROM runs WHERE run_id = ? AND seq = ? AND owner IS NULL"
                 if row := db.execute(query, (run.run_id, run.seq)).fetchone():
-                    db.execute(f"DELETE FROM {_EVENTS_OF}", row[:1])
+                    db.execute(f"DELETE FROM {_EVENTS_OF}", {"number": row[0]})
                     db.execute("DELETE FROM runs WHERE number = ?", row[:1])
                     db.execute("INSERT INTO pruned VALUES (?, ?, ?)", (run.run_id, run.seq, row[1]))
                     count += 1
@@ -184,12 +184,12 @@ def _write(db: sqlite3.Cursor, write: Write, now: float) -> Rejected | None:
         number = db.execute(_INSERT, new[:-2] + lease).lastrowid
     else:
         number = old[0]
-        values = (number, new.seq, new.head, new.updated_at, *lease)
+        values = (new.seq, new.head, new.updated_at, *lease, number)
         indexed = (new.status, new.due, new.notice, new.asks)
         if indexed == old[4:]:  # naming an indexed column rewrites its index, even with the same value
             db.execute(_UPDATE, values)
         else:
-            db.execute(_UPDATE_INDEXED, values + indexed)
+            db.execute(_UPDATE_INDEXED, indexed + values)
     assert number is not None
     for id, (body, hash) in enumerate(write.records, (number << 32) + new.seq - len(write.records) + 1):
         db.execute("INSERT INTO events VALUES (?, ?, ?)", (id, body, hash))

@@ -58,7 +58,7 @@ BREAKS = [
           "                request.late(reply)\n", "                request.late(Reply('failed'))\n"),
     Break("any success makes good a scope's failure", "core/state.py",
           "self._failures.pop(step.fingerprint, {})", "self._failures.pop(next(iter(self._failures), ''), {})"),
-    Break("a second effect goes unreported", "core/moves.py", "and call.surplus and", "and False and"),
+    Break("a second effect goes unreported", "core/moves.py", "and call.surplus:", "and False:"),
     Break("a dead owner's run is never due", "runtime/live.py",
           "0.0 if keeps_lease else due(agenda)", "None if keeps_lease else due(agenda)"),
 ]

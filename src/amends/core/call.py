@@ -84,7 +84,7 @@ class CallState:
             self.overdue = ending == "overdue"
             if not self.overdue:
                 self.running, self.waited = None, False
-        if ending in ("succeeded", "unknown", "overdue"):
+        if ending in ev.MAY_HAVE_LANDED:
             ruled_out = not current and attempt not in self.doubts
             if self.verdict == "succeeded":
                 self.surplus |= attempt not in self.credited and not self.rules.idempotent

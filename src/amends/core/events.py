@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 
 Decision = Literal["happened", "did_not_happen", "retry", "compensated", "force", "leave"]
 Ending = Literal["succeeded", "failed", "transient", "unknown", "overdue", "conflict", "paused", "withdrawn"]
+MAY_HAVE_LANDED: tuple[Ending, ...] = ("succeeded", "unknown", "overdue")
 Refusal = Literal[
     "hook", "check", "denied", "rejected", "expired", "window", "conflict", "key_reused", "key_forgotten",
     "result_lost", "unsettled", "cancelled", "paused", "overdue",

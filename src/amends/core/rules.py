@@ -76,6 +76,11 @@ class Rules:
         return self.compensability is Compensability.READ_ONLY
 
     @property
+    def options(self) -> tuple["Rules", ...]:
+        """The step's own tool, then its alternatives."""
+        return self, *(self.alternatives or ())
+
+    @property
     def runs_alone(self) -> bool:
         """In a parallel saga, what cannot be fully undone waits for all earlier steps, and later ones for it."""
         return self.pivot or self.corrects or any(other.runs_alone for other in self.alternatives or ())

@@ -161,7 +161,7 @@ class RunState:
         if not (isinstance(event, ev.Outcome) and event.kind == "action"):
             return False
         later = (equal for equal in self.by_fingerprint.get(step.fingerprint, ()) if equal.index > step.index)
-        may_have_landed = event.outcome in ("succeeded", "unknown", "overdue")
+        may_have_landed = event.outcome in ev.MAY_HAVE_LANDED
         return may_have_landed and any(equal.action.verdict in (None, "succeeded") for equal in later)
 
     def _resolve(self, event: ev.Resolved) -> None:

@@ -111,13 +111,13 @@ class Step:
 
     def _adopt(self, declared: Rules) -> None:
         self.declared = declared
-        self.rules = rules = (declared, *(declared.alternatives or ()))[self.option]
+        self.rules = rules = declared.options[self.option]
         self.action.rules = rules.action
         if self.compensation is not None and rules.compensation is not None:
             self.compensation.rules = rules.compensation
 
     def _end(self, call: CallState, outcome: ev.Outcome) -> None:
-        may_have_landed = outcome.outcome in ("succeeded", "unknown", "overdue")
+        may_have_landed = outcome.outcome in ev.MAY_HAVE_LANDED
         if outcome.attempt < self.first_serial:
             self.action.surplus |= may_have_landed  # an action that we replaced may stand beside its alternative
             return

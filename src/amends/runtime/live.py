@@ -99,8 +99,7 @@ class LiveRun(Run):
         for event in self.pending:
             if isinstance(event, ev.StepEvent) and event.kind == "action":
                 step = self.state.steps[event.step]
-                tools = (step.declared, *(step.declared.alternatives or ()))
-                for rules, call in zip(tools, (*step.replaced, step.action), strict=False):
+                for rules, call in zip(step.declared.options, (*step.replaced, step.action), strict=False):
                     key = (rules.tool, call.key or "")
                     if self.state.by_key.get(key) is not step:
                         continue

@@ -26,6 +26,7 @@ def test_every_schedule_keeps_the_promises_and_converges(plan, fewer_steps, faul
     [
         pytest.param(2_031_707, id="a possible duplicate shows while another attempt still runs"),
         pytest.param(2_071_922, id="a late outcome of a compensation that was made void"),
+        pytest.param(3_007_613, id="a lookup's answer loses the race to a late outcome"),
     ],
 )
 def test_a_schedule_too_rare_for_the_short_soak(seed):

@@ -79,7 +79,9 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
 
 
 def _has_result(reply: Reply, step: Step) -> bool:
-    """A lookup may have said no more than that the call happened."""
+    """A lookup may have said no more than that the call happened, or lost the race to a late outcome."""
+    if (reply.value, reply.unstored) != (step.action.result, step.action.unstored):
+        return False
     return not (reply.live is True and step.rules.returns_nothing) and not (reply.live is None and reply.unstored)
 
 

@@ -67,6 +67,13 @@ def test_runs_in_every_state_arrive_to_the_byte_and_go_on(boot, world, target, c
     assert new.verify(against=before.splitlines()) == 124
 
 
+def test_a_copy_has_the_identity_of_its_source(app, world, target, copy):
+    app.run(world.saga("flight"))
+    copy()
+    with closing(PostgresLedger(target)) as store:
+        assert store.identity == app.orchestrator.ledger.identity
+
+
 def test_pruned_ids_and_keys_stay_taken(app, boot, world, clock, target, copy):
     app.run(keyed(world), {"item": "order-1"}, run_id="pruned")
     app.prune(clock.now() + 1)

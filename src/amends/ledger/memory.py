@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from heapq import nlargest
 
-from amends.ledger.protocol import Record, Rejected, Stored, Summary, Write, tombstone
+from amends.ledger.protocol import Record, Rejected, Stored, Summary, Write, new_identity, tombstone
 
 
 class MemoryLedger:
     location = None
 
     def __init__(self) -> None:
+        self.identity = new_identity()
         self._lock = threading.Lock()
         self._summaries: dict[str, Summary] = {}
         self._records: dict[str, list[Record]] = {}

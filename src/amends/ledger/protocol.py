@@ -1,5 +1,6 @@
 """What a store must do. `amends.testing` has the conformance suite."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -76,6 +77,10 @@ class Ledger(Protocol):
     def location(self) -> str | None:
         """What `amends --ledger` takes to open this ledger, without any password; None if there is no such thing."""
 
+    @property
+    def identity(self) -> str:
+        """Random text that is made with the store and kept in it, backups included. Default keys derive from it."""
+
     def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
         """Stores or rejects each write, judging those for one run in order. Those stored are durable on return."""
 
@@ -110,6 +115,10 @@ class Ledger(Protocol):
         """Calls `wake` when work may have come due, if the store can tell. Returns a function that stops this."""
 
     def close(self) -> None: ...
+
+
+def new_identity() -> str:
+    return os.urandom(16).hex()
 
 
 def can_prune(summary: Summary, before: float) -> bool:

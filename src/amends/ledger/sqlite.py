@@ -33,7 +33,7 @@ class SQLiteLedger:
         self._writer, self._reader = Connection(self.path, timeout, writes=True), Connection(self.path, timeout)
         try:
             with self._reader as db:
-                prepare(db, self.path, create, timeout)
+                self.identity = prepare(db, self.path, create, timeout)
         except BaseException:
             self.close()
             raise

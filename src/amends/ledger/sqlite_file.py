@@ -12,6 +12,7 @@ from types import TracebackType
 
 from amends.core.events import FORMAT_VERSION
 from amends.errors import LedgerError
+from amends.ledger.protocol import new_identity
 
 APPLICATION_ID = 0x616D6E64  # "amnd"
 _LOCK_POLL = 0.004  # seconds
@@ -136,7 +137,7 @@ def check_path(path: Path, create: bool) -> None:
         raise LedgerError(f"the ledger {path} cannot be used: file is not a database")
 
 
-def prepare(db: sqlite3.Connection, path: Path, create: bool, timeout: float) -> None:
+def prepare(db: sqlite3.Connection, path: Path, create: bool, timeout: float) -> str:
     """Makes an empty file a ledger. Any other file that is not one is refused before anything is written."""
     if _is_empty(db, path):
         if not create:
@@ -148,6 +149,9 @@ def prepare(db: sqlite3.Connection, path: Path, create: bool, timeout: float) ->
                 db.execute(statement)
         db.execute("COMMIT")
     when_free(db, "PRAGMA journal_mode = WAL", timeout).fetchall()  # SQLite itself does not wait for this switch
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'ledger'").fetchall():
+        db.execute(f"CREATE TABLE IF NOT EXISTS ledger AS SELECT '{new_identity()}' AS identity")
+    return str(db.execute("SELECT identity FROM ledger").fetchall()[0][0])
 
 
 def when_free(db: sqlite3.Connection, statement: str, timeout: float) -> sqlite3.Cursor:

@@ -100,6 +100,15 @@ class LedgerConformance:
         _expect((ledger.read("a"), ledger.runs(), ledger.due(time.time(), notices=True)), (None, [], []))
         _expect((ledger.write([], time.time()), ledger.prune([]), _claim(ledger, "a", "one")), ([], 0, False))
 
+    def test_every_handle_has_the_stores_one_identity(self, open_ledger: Callable[[], Ledger]) -> None:
+        identity = (ledger := open_ledger()).identity
+        _expect(isinstance(identity, str) and identity != "", True)
+        _stores(ledger, _write("a", 1, 1))
+        _expect(ledger.identity, identity)
+        ledger.close()
+        _expect((ledger := open_ledger()).identity, identity)
+        ledger.close()
+
     def test_events_are_kept_in_order_and_outlive_the_handle(self, open_ledger: Callable[[], Ledger]) -> None:
         first, second = _write("a", 1, 2), _write("a", 3, 12, status="waiting", due=0.1 + 0.2, notice=True)
         _stores(ledger := open_ledger(), first)

@@ -41,6 +41,7 @@ def copy_ledger(source: SQLiteLedger, target: PostgresLedger, progress: Callable
     for tool, key, run_id in source.held_keys():
         keys[run_id].append((tool, key))
 
+    target.adopt_identity(source.identity)
     verdicts: dict[str, str] = {}
     for batch in _batches(source, [*(run.run_id for run in reversed(runs)), *pruned]):
         verdicts |= target.adopt(batch, keys)

@@ -40,7 +40,7 @@ class PostgresLedger:
         self._database = Database(address, timeout)
         try:
             with self._database.connect() as connection:
-                prepare(connection, address, create)
+                self.identity = prepare(connection, address, create)
         except psycopg.Error as error:
             raise self._database.trouble(error) from error
 
@@ -124,6 +124,15 @@ class PostgresLedger:
 
     def close(self) -> None:
         self._database.close()
+
+    def adopt_identity(self, identity: str) -> None:
+        """For `amends copy`. A ledger that has runs keeps its own identity, since their keys derive from it."""
+        query = (
+            f"UPDATE {self._schema}.amends_format SET identity = $1 WHERE NOT EXISTS (SELECT FROM {self._schema}.runs)"
+            f" RETURNING {self._schema}.make_durable()"
+        )
+        if self._database.ask(query, [identity]):
+            self.identity = identity
 
     def adopt(self, runs: Sequence[Stored], keys: Mapping[str, Sequence[Key]]) -> dict[str, str]:
         """For `amends copy`. Says of each run id "copied", "present", "differs" or "key taken"."""

@@ -7,6 +7,7 @@ from amends.core.events import FORMAT_VERSION
 from amends.errors import LedgerError
 from amends.ledger.postgres.address import Address
 from amends.ledger.postgres.database import Connection
+from amends.ledger.protocol import new_identity
 
 _LOCKS = 0x616D6E64  # "amnd": our range of advisory locks
 # A function's plans outlive its tables' first, empty days, when a scan looks cheapest. That penalty would set off JIT.
@@ -30,7 +31,7 @@ COMMIT;
 """
 
 
-def prepare(connection: Connection, address: Address, create: bool) -> None:
+def prepare(connection: Connection, address: Address, create: bool) -> str:
     """Makes a missing or empty schema a ledger. Any other schema that is not one is refused before any write."""
     name, ledger = address.schema, f"the ledger {address.location}"
     encoding = connection.info.parameter_status("server_encoding")
@@ -48,6 +49,8 @@ def prepare(connection: Connection, address: Address, create: bool) -> None:
         raise LedgerError(f"{ledger} has lost its format number; restore it from a backup")
     if version > FORMAT_VERSION:
         raise LedgerError(f"{ledger} has format {version}, newer than {FORMAT_VERSION}; upgrade amends")
+    [(identity,)] = connection.execute(f'SELECT identity FROM "{name}".amends_format')
+    return str(identity)
 
 
 def _tables(connection: Connection, name: str) -> set[str]:
@@ -62,6 +65,11 @@ def _creation(name: str) -> str:
         name=name,
         tables=_TABLES.replace("$1", f"'{name}'"),
         definitions=template.format(
-            schema=f'"{name}"', channel=name, version=FORMAT_VERSION, locks=_LOCKS, planning=_PLANNING
+            schema=f'"{name}"',
+            channel=name,
+            version=FORMAT_VERSION,
+            locks=_LOCKS,
+            planning=_PLANNING,
+            identity=new_identity(),
         ),
     )

@@ -1,8 +1,8 @@
 -- Every change is one call of a function here: one round trip, one transaction, and plans that the server keeps.
 -- `again` says that an earlier, equal call went unanswered, and so may have been committed, or may still be running.
 
-CREATE TABLE {schema}.amends_format (version integer PRIMARY KEY);
-INSERT INTO {schema}.amends_format VALUES ({version});
+CREATE TABLE {schema}.amends_format (version integer PRIMARY KEY, identity text NOT NULL);
+INSERT INTO {schema}.amends_format VALUES ({version}, '{identity}');
 
 -- A pruned run keeps its row, with the status 'pruned'. Times are seconds since the epoch.
 CREATE TABLE {schema}.runs (

@@ -59,6 +59,7 @@ class Started(Event):
     context: Any = None
     deadline: float | None = None
     trace: str | None = None
+    code: str | None = None  # identifies the code that may serve the run; None if any listed namesake may
 
 
 @dataclass(slots=True, kw_only=True)
@@ -97,6 +98,19 @@ class TurnedBack(Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class Blocked(Event):
+    """A worker found no definition that can move the run."""
+
+    type: Literal["blocked"] = "blocked"
+    reason: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Unblocked(Event):
+    type: Literal["unblocked"] = "unblocked"
+
+
+@dataclass(slots=True, kw_only=True)
 class Noticed(Event):
     """`on_attention` was told of these needs."""
 
@@ -123,6 +137,7 @@ class StepAdded(Event):
     call_id: str | None = None
     key: str | None = None
     deferred: bool = False
+    code: str | None = None  # identifies the code that may serve the step; None if any listed namesake may
 
 
 @dataclass(slots=True, kw_only=True)
@@ -244,6 +259,6 @@ class Resolved(StepEvent):
 AnyEvent = Annotated[
     Started | Entered | Exited | FailuresAccepted | Committed | TurnedBack | Noticed | Finished | StepAdded
     | Rejoined | GatesAdded | Intent | Outcome | LookedUp | Refused | ApprovalRequested | ApprovalDecided | Chose
-    | Resolved,
+    | Resolved | Blocked | Unblocked,
     Field(discriminator="type"),
 ]  # fmt: skip

@@ -10,6 +10,15 @@ from amends.core.state import RunState
 from amends.core.step import Step
 from amends.errors import KeyReused
 
+_TURN_ENDS = "\x1f"
+
+
+def call_id(id: str | None, turn: str | int | None = None) -> str | None:
+    """Returns the id under which a scope knows a call. An empty id outside any turn identifies nothing."""
+    if turn is None:
+        return None if id is None or id == "" else str(id)
+    return f"{turn}{_TURN_ENDS}{id or ''}"
+
 
 class ToolCall(NamedTuple):
     rules: Rules
@@ -18,6 +27,7 @@ class ToolCall(NamedTuple):
     call_id: str | None = None
     deferred: bool = False
     proposal: bool = False  # go only as far as finding out whether it needs approval
+    code: str | None = None  # see `StepAdded.code`
 
 
 class Match(NamedTuple):

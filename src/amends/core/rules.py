@@ -40,6 +40,8 @@ class CallRules:
     window: float | None = None
     cost: str | None = None
     needs_result: bool = False
+    restores_snapshot: bool = False
+    guarded_by_snapshot: bool = False
 
     def with_gates_of(self, today: "CallRules") -> "CallRules":
         added = tuple(hook for hook in today.hooks if hook in _GATES and hook not in self.hooks)

@@ -25,6 +25,7 @@ class RunState:
         self.anything_left = False
         self.ever_asked = False  # for an approval
         self.finished: str | None = None
+        self.blocked: ev.Blocked | None = None
         self.entry = 1
         self.waits_until: float | None = None
         self.suspended = False
@@ -68,6 +69,8 @@ class RunState:
             self._add(event)
         elif isinstance(event, ev.Finished):
             self.finished, self.deadline = event.status, None
+        elif isinstance(event, ev.Blocked | ev.Unblocked):
+            self.blocked = event if isinstance(event, ev.Blocked) else None
         elif isinstance(event, ev.Noticed):
             self.noticed.update(event.needs)
         else:
@@ -118,7 +121,7 @@ class RunState:
             self.tools[event.tool] = event.rules
         step = self.steps[event.step] = new_step(event.step, len(self.steps), self.tools[event.tool])
         step.arguments, step.fingerprint, step.deferred = event.arguments, event.fingerprint, event.deferred
-        step.added_in = self.entry
+        step.added_in, step.code = self.entry, event.code
         step.action.key = event.key
         self.calls_of[event.tool] = self.calls_of.get(event.tool, 0) + 1
         self.by_fingerprint.setdefault(event.fingerprint, []).append(step)

@@ -44,6 +44,7 @@ class Step:
     fingerprint: str = ""
     call_ids: tuple[str, ...] = ()
     deferred: bool = False
+    code: str | None = None
     forgiven: bool = False  # its failure is no longer open
     added_in: int = 0  # the entry that added it
     touched_in: int = 0  # the latest entry during or after which it changed

@@ -15,6 +15,8 @@ UNFINISHED: tuple[Status, ...] = ("running", "waiting", "compensating", "needs_a
 
 def status(agenda: Agenda) -> Status:
     state = agenda.state
+    if state.blocked is not None:
+        return "needs_attention"
     if state.phase == "open" or agenda.current().moving:
         return status_while_calling(state)
     if state.phase == "waiting":
@@ -60,9 +62,10 @@ def has_pending_approval(agenda: Agenda) -> bool:
 def unnoticed(agenda: Agenda) -> list[str]:
     """Needs for a person of which `on_attention` has not been told."""
     state = agenda.state
-    if not (agenda.current().remaining or state.stopped):
+    if not (agenda.current().remaining or state.stopped or state.blocked):
         return []
     needs = [request.id for request in pending_approvals(agenda)] if agenda.timed else []
+    needs += [f"blocked:{state.blocked.at}"] if state.blocked else []
     needs += (f"{name}:{move.problem}:{state.steps[name].decisions}" for name, move in problems(agenda).items())
     return [need for need in needs if need not in state.noticed]
 

@@ -11,7 +11,6 @@ from amends.errors import DefinitionError
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_ATTEMPTS = 6
-DEFAULT_SETTLE = 5.0
 
 
 class Call:
@@ -20,7 +19,8 @@ class Call:
         self.has_own_timeout = options.get("timeout") is not None
         timeout = options.get("timeout", DEFAULT_TIMEOUT)
         self.timeout = None if timeout is None else seconds(where, "timeout", timeout)
-        self.settle = seconds(where, "settle", options.get("settle", DEFAULT_SETTLE), zero=True)
+        settle = options.get("settle")
+        self.settle = None if settle is None else seconds(where, "settle", settle, zero=True)
         idempotent = options.get("idempotent", False)
         self.idempotent = bool(idempotent)
         self.key_lifetime = None if isinstance(idempotent, bool) else seconds(where, "idempotent", idempotent)
@@ -48,7 +48,7 @@ class Call:
     def rules(self, *more_hooks: str, **more: Any) -> CallRules:
         return CallRules(
             timeout=self.timeout,
-            settle=self.settle,
+            settle=5.0 if self.settle is None else self.settle,
             idempotent=self.idempotent,
             key_lifetime=self.key_lifetime,
             approval=self.always_asks,

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from amends.core.matching import call_id
 from amends.definition.values import untyped
 from amends.errors import NestedCall, NoActiveRun
 
@@ -81,12 +82,13 @@ def current() -> Current:
 
 
 @contextmanager
-def tool_call(id: str | None, *, proposal: bool = False) -> Iterator[None]:
+def tool_call(id: str | None, *, turn: str | int | None = None, proposal: bool = False) -> Iterator[None]:
     """Gives the framework's call id to the tool called inside, so that a resumed agent repeats nothing.
 
+    `turn` names the model's reply that asked for the call, since some providers use the same ids in every reply.
     With `proposal`, the tool is not run: it raises `ApprovalRequired` if it would, and otherwise returns None.
     """
-    token = call_site.set(CallSite(id, proposal))
+    token = call_site.set(CallSite(call_id(id, turn), proposal))
     try:
         yield
     finally:

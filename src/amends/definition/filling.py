@@ -25,6 +25,8 @@ class FillingJob(Job):
         if hook == "attempt":
             function: Function | None = call.function
             self.wrapped = tool.inner if call is tool.action else tool.inner_undo
+        elif hook == "guard":
+            function = tool.action.hooks["snapshot"]
         else:
             function = self.declared.args if hook == "arguments" and bindings.saga else call.hooks.get(hook)
         self.runs_user_code = function is not None

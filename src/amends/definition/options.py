@@ -30,7 +30,7 @@ class CallOptions(TypedDict, total=False):
     verify: Hook | None
     idempotent: bool | Duration
     lookup: Hook | None
-    settle: Duration
+    settle: Duration | None
     check: Hook | None
     approval: bool | Hook
 
@@ -44,18 +44,19 @@ class Compensation:
         *,
         window: Duration | None = None,
         cost: Amount | Hook | None = None,
-        reread: Hook | None = None,
+        reread: Hook | Literal[False] | None = None,
         version: str | Callable[[Any], Any] | None = None,
         **options: Unpack[CallOptions],
     ) -> None:
         where = f"Compensation({getattr(fn, '__name__', fn)})"
         check_names(where, options, (*CallOptions.__annotations__, "window", "cost", "reread", "version"))
-        if version is not None and reread is None:
+        if version is not None and not reread:
             raise DefinitionError(f"{where}: version is only compared after a reread; add reread=")
         self.fn = fn
         self.window = None if window is None else seconds(where, "window", window)
         self.cost = cost if cost is None or callable(cost) else amount(f"{where}: cost", cost)
-        self.reread = reread
+        self.reread = reread or None
+        self.may_use_snapshot_as_guard = reread is None
         self.version = version
         self.options = options
 
@@ -70,6 +71,7 @@ class StepOptions(CallOptions, total=False):
     snapshot: Hook | None
     record: Hook | None
     external_id: Hook | None
+    target: Hook | None
     depends_on: str | Sequence[str]
     priority: int
     pivot: bool

@@ -1,8 +1,10 @@
 """Calling a step's functions, and reading what their answers and exceptions say."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, get_args
+from uuid import UUID
 
 from amends.core.events import Ending, Fault
 from amends.core.rules import Choice
@@ -12,6 +14,7 @@ from amends.definition.faults import fault, proves_no_effect, stated_ending, sto
 from amends.definition.filling import FillingJob
 from amends.definition.job import Job, ObserverJob
 from amends.definition.options import LONGEST, amount, label, one_of
+from amends.definition.targets import default_target
 from amends.definition.values import Unstorable, untyped
 from amends.engine.requests import Invoke, Reply
 from amends.errors import DefinitionError, Failed, Transient
@@ -19,6 +22,12 @@ from amends.errors import DefinitionError, Failed, Transient
 
 def job_for(bindings: Bindings, request: Invoke, view: View) -> Job:
     return (ObserverJob if request.hook in bindings.observers else StepJob)(bindings, request, view)
+
+
+def _target_text(answer: object) -> str:
+    if not isinstance(answer, str | int | os.PathLike | UUID) or not str(answer):
+        raise DefinitionError(f"a target must be text that names what the call acts on, not a {type(answer).__name__}")
+    return storable(str(answer), 4_000)
 
 
 class StepJob(FillingJob):
@@ -32,10 +41,16 @@ class StepJob(FillingJob):
                 return Reply("succeeded", delay=self.delay(None))
             case "arguments":
                 return Reply("succeeded", await self._arguments())
+            case "guard":
+                return Reply("succeeded", await self._read_target(), delay=self.delay(None))
+            case "target" if hook not in self.call.hooks:
+                return Reply("succeeded", default_target(self.tool, self.request.arguments or {}))
         answer = await self._ask(self.call.hooks[hook])
         match hook:
             case "idempotency_key":
                 answer = label("an idempotency key", answer)
+            case "target":
+                answer = _target_text(answer)
             case "cost":
                 answer = amount("a cost", answer)
             case "approval":
@@ -152,6 +167,11 @@ class StepJob(FillingJob):
         """The effect is certain by now, so nothing that goes wrong here may hide it."""
         tool, hooks = self.tool, self.call.hooks
         reply = Reply("succeeded", live=value)
+        if tool.guarded_by_snapshot:
+            try:
+                reply.after = await self._read_target()
+            except BaseException as error:
+                reply.after, reply.exception = {"error": type(error).__name__}, error
         if self.request.kind == "compensation":
             try:  # kept only as evidence of the target's version
                 reply.value = untyped().store(await self._as_recorded(value)) if "reread" in hooks else None
@@ -176,6 +196,13 @@ class StepJob(FillingJob):
             except BaseException as error:
                 reply.exception = error
         return reply
+
+    async def _read_target(self) -> dict[str, Any]:
+        """Reads the target with the snapshot hook. An error is a reading too, since the step may have deleted it."""
+        try:
+            return {"value": self.tool.snapshot_codec.store(await self._ask(self.tool.action.hooks["snapshot"]))}
+        except Exception as error:
+            return {"error": type(error).__name__}
 
     async def _version(self, stored: Any) -> Any:
         """None for a value that has no version, such as a target that is gone."""

@@ -19,14 +19,14 @@ from amends.errors import DefinitionError, InvalidInput
 
 SELF = ("self", "cls")
 SPECIAL = ("result", "snapshot", "error", "report")
-_STEP_HOOKS = ("idempotency_key", "snapshot", "record", "external_id")
+_STEP_HOOKS = ("idempotency_key", "target", "snapshot", "record", "external_id")
 _UNDOING: dict[str, tuple[str | None, ...]] = {
     "mitigable": ("correct",),
     "irreversible": (None, "correct"),
     "read_only": (None,),
 }
 _SEES_RESULT = ("verify", "record", "external_id")
-_BEFORE_SNAPSHOT = ("idempotency_key", "approval", "snapshot")
+_BEFORE_SNAPSHOT = ("idempotency_key", "target", "approval", "snapshot")
 
 
 def tool_of(fn: object) -> "Tool | None":
@@ -100,6 +100,16 @@ class Tool:
     @property
     def read_only(self) -> bool:
         return self.compensability is Compensability.READ_ONLY
+
+    @property
+    def restores_snapshot(self) -> bool:
+        undoing = self.compensation
+        return "snapshot" in self.action.hooks and undoing is not None and "snapshot" in undoing.function.defaults
+
+    @cached_property
+    def guarded_by_snapshot(self) -> bool:
+        """Whether the snapshot hook is read again to notice other people's changes, in place of a `reread`."""
+        return self.restores_snapshot and self.undo is not None and self.undo.may_use_snapshot_as_guard
 
     def option(self, number: int) -> "Tool":
         return self.alternatives[number - 1] if number else self
@@ -283,6 +293,8 @@ class Tool:
             compensation = call.rules(
                 window=undo.window,
                 cost=None if callable(undo.cost) else undo.cost,
+                restores_snapshot=self.restores_snapshot,
+                guarded_by_snapshot=self.guarded_by_snapshot,
                 needs_result=undo.reread is not None or any("result" in hook.defaults for hook in readers),
             )
         fields: dict[str, Any] = {

@@ -28,6 +28,7 @@ _STILL_RUNNING = ev.Fault(message="it is still running")
 
 def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> Procedure[None]:
     """Ends with everything stored, and the lease released unless a call is still running."""
+    unblock(run)
     if ask_again:
         yield from _ask_lookups_again(run, before=float("inf"))
     while True:
@@ -171,6 +172,19 @@ def notify(run: Run) -> Procedure[None]:
         reply: Reply = yield Invoke("on_attention")
         if reply.ending == "succeeded":
             run.emit(ev.Noticed(at=run.now, needs=tuple(needs)), fact=True)
+
+
+def block(run: Run, reason: str) -> Procedure[None]:
+    """Records that no definition here can move the run, tells `on_attention`, and releases the lease."""
+    if run.state.blocked is None:
+        run.emit(ev.Blocked(at=run.now, reason=reason))
+    yield from notify(run)
+    yield from run.commit(Commit(release=True))
+
+
+def unblock(run: Run) -> None:
+    if run.state.blocked is not None:
+        run.emit(ev.Unblocked(at=run.now), fact=True)
 
 
 def take_over(run: Run, dead: Container[str]) -> Procedure[None]:

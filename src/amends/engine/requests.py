@@ -12,7 +12,7 @@ from amends.core.rules import Kind
 
 Hook = Literal[
     "attempt", "backoff", "arguments", "idempotency_key", "cost", "approval", "snapshot", "reread", "check", "lookup",
-    "on_failure", "policy", "approver", "on_attention", "on_event",
+    "target", "guard", "on_failure", "policy", "approver", "on_attention", "on_event",
 ]  # fmt: skip
 
 
@@ -49,6 +49,7 @@ class Reply:
     value: Any = None
     unstored: str | None = None
     external_id: str | None = None
+    after: dict[str, Any] | None = None  # what the snapshot hook read once the call had succeeded
     error: Fault | None = None
     delay: float | None = None  # before the next try; None if there is to be none
     live: Any = None

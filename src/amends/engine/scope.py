@@ -10,7 +10,7 @@ from amends.core.rules import MAX_STEPS
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.verdicts import exit_events, follow_up
-from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify, take_over
+from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify, take_over, unblock
 from amends.engine.gates import Gates, Shut
 from amends.engine.hooks import Stale
 from amends.engine.requests import Commit, Invoke, Procedure, Reply
@@ -27,6 +27,7 @@ def begin(run: Run) -> Procedure[None]:
 
 def come_back(run: Run, dead: Container[str], deadline: float | None) -> Procedure[None]:
     """Enters a scope again, unless it has waited past its deadline."""
+    unblock(run)
     yield from take_over(run, dead)
     overdue = run.state.phase == "waiting" and run.now >= (run.state.waits_until or 0.0)
     if overdue and (ending := follow_up(run.agenda, run.now)):
@@ -120,6 +121,7 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
         call_id=call.call_id,
         key=key,
         deferred=call.deferred,
+        code=call.code,
     )
     run.emit(added, fact=True)
     return Match(state.steps[added.step])

@@ -8,6 +8,7 @@ from amends.core.decisions import why_no_undo
 from amends.core.moves import DONE, Move
 from amends.core.state import RunState
 from amends.core.step import Step
+from amends.core.values import plain
 from amends.core.verdicts import FINAL, due, status
 from amends.report.model import CompensationStatus, Report, StepStatus, Todo
 from amends.report.todo import todos
@@ -27,7 +28,7 @@ def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle
         lists["incidents"] = [f"{name} could not be undone, and was corrected" for name in lists["corrected"]]
     unfinished = reached not in FINAL
     todo = todos(agenda, now, ledger) if unfinished else []
-    if obstacle is not None:
+    if obstacle := obstacle or (state.blocked.reason if state.blocked else None):
         todo.insert(0, Todo(reason="definition", text=obstacle))
     due_at = due(agenda) if unfinished else None
     return Report.model_validate(
@@ -42,7 +43,7 @@ def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle
             "due_at": None if due_at is None else max(due_at, state.at),
             "undoable": why_no_undo(state) is None,
             "revision": state.seq,
-            "context": state.start.context,
+            "context": plain(state.start.context),
             "steps": steps,
             "todo": todo,
             **lists,
@@ -57,8 +58,8 @@ def _step(state: RunState, step: Step, move: Move, waits: bool) -> dict[str, Any
         "tool": step.rules.tool,
         "compensability": step.rules.compensability,
         "status": _action_status(state, step, move, waits),
-        "arguments": step.arguments,
-        "result": action.result,
+        "arguments": plain(step.arguments),
+        "result": plain(action.result),
         "unstored": action.unstored,
         "key": action.key,
         "external_id": step.external_id,

@@ -58,6 +58,10 @@ def _text(state: RunState, event: ev.Event) -> str:
             return "scope committed"
         case ev.TurnedBack():
             return f"turned back: {event.reason}"
+        case ev.Blocked():
+            return f"blocked: {event.reason}"
+        case ev.Unblocked():
+            return "a worker has its definition again"
         case ev.Noticed():
             return "on_attention was told"
         case ev.Finished():

@@ -1,10 +1,10 @@
 """What the policy and the approver are shown. Each gets a copy, so that it cannot change the run."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from decimal import Decimal
 
 from amends.core.state import RunState
+from amends.core.values import plain
 from amends.engine.requests import Invoke
 from amends.report.model import Approval, Proposal, Report
 from amends.report.todo import approval_of
@@ -20,9 +20,9 @@ def subject_of(state: RunState, request: Invoke, report: Callable[[], Report]) -
         request.step,
         rules.tool,
         request.kind,
-        deepcopy(arguments),
+        plain(arguments),
         rules.compensability,
         None if cost is None else Decimal(cost),
-        deepcopy(state.start.context),
+        plain(state.start.context),
         report,
     )

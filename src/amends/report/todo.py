@@ -12,6 +12,7 @@ from amends.core.moves import Move
 from amends.core.rules import Compensability
 from amends.core.state import RunState
 from amends.core.step import Step
+from amends.core.values import plain
 from amends.core.verdicts import due, pending_approvals, problems
 from amends.report.model import Approval, Todo
 from amends.report.text import approval_text, when
@@ -40,7 +41,8 @@ def approval_of(state: RunState, request: ev.ApprovalRequested) -> Approval:
             **asdict(request),
             "run_id": state.id,
             "tool": rules.tool,
-            "context": state.start.context,
+            "arguments": plain(request.arguments),
+            "context": plain(state.start.context),
             "irreversible": request.kind == "action" and rules.compensability is Compensability.IRREVERSIBLE,
         }
     )

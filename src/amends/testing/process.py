@@ -141,7 +141,7 @@ class Process(Orchestrator):
         if what == faults.REFUSAL:
             raise Failed("the service refused (injected)")
         if what == faults.LATE:
-            await caller(partial(self.timeline.time_out, function, job.timeout or 0.0, job.call.settle), False)
+            await caller(partial(self.timeline.time_out, function, job.timeout or 0.0, job.call.rules().settle), False)
             raise TimeoutError("no reply came in time (injected)")
         if what in (faults.LOST_REPLY, faults.CRASH_AFTER):
             with suppress(Exception):

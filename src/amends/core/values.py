@@ -1,0 +1,28 @@
+"""The stored form of a value: JSON data, with a tag wherever JSON alone would lose its meaning.
+
+A tagged value is `{"$amends": kind, "value": shown, ...}`, where `shown` is what a report displays for it.
+"""
+
+from typing import Any
+
+TAG = "$amends"
+
+
+def withheld(digest: str) -> dict[str, str]:
+    """Stands in for an argument that binds its call, but that is neither stored nor shown."""
+    return {TAG: "withheld", "digest": digest}
+
+
+def is_withheld(stored: Any) -> bool:
+    return type(stored) is dict and stored.get(TAG) == "withheld"
+
+
+def plain(stored: Any) -> Any:
+    """Returns a copy of a stored value as plain JSON, without its tags and its withheld arguments."""
+    if type(stored) is list:
+        return [plain(each) for each in stored]
+    if type(stored) is not dict:
+        return stored
+    if TAG in stored:
+        return plain(stored.get("value"))
+    return {name: plain(each) for name, each in stored.items() if not is_withheld(each)}

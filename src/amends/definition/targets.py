@@ -1,0 +1,58 @@
+"""The default target of a call: what it is taken to act on when its step has no `target` hook."""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+
+from amends.core.values import is_withheld
+from amends.definition.tool import Tool
+
+
+def default_target(tool: Tool, arguments: Mapping[str, Any]) -> str:
+    """Returns a digest of the tool and of the stored arguments that name its target."""
+    snapshot = tool.action.hooks.get("snapshot")
+    ordered = {name: arguments[name] for name in (*tool.parameters, *arguments) if name in arguments}
+    if snapshot is not None and not snapshot.takes_any_keyword:
+        named = [_comparable(tool, name, stored) for name, stored in ordered.items() if name in snapshot.defaults]
+    else:
+        named = list(_through_first_text(_leading_values(tool, ordered)))
+    return "#" + hashlib.sha256(json.dumps([_namespace(tool), named], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _comparable(tool: Tool, name: str, stored: Any) -> Any:
+    return stored if is_withheld(stored) else tool.codec(name).comparable(stored)
+
+
+def _leading_values(tool: Tool, arguments: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Yields each argument as its live value and its comparable form. A lone model yields its fields first."""
+    is_alone = sum(not is_withheld(stored) for stored in arguments.values()) == 1
+    for name, stored in arguments.items():
+        value = None if is_withheld(stored) else tool.codec(name).load(stored)
+        if is_alone and (isinstance(value, BaseModel) or dataclasses.is_dataclass(value)):
+            names = type(value).model_fields if isinstance(value, BaseModel) else value.__dataclass_fields__
+            fields = (getattr(value, field, None) for field in names)
+            yield from ((field, repr(field)) for field in fields)
+        yield value, _comparable(tool, name, stored)
+
+
+def _through_first_text(values: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
+    for value, comparable in values:
+        yield comparable
+        if type(value) is str:
+            return
+
+
+def _namespace(tool: Tool) -> str:
+    """Names the tool. Steps of a saga that run the same plain function count as one tool."""
+    if "/" not in tool.name or tool.wrapper is not None:
+        return tool.name
+    function = tool.action.function.fn
+    function = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return f"{name}:{function.__code__.co_firstlineno}" if name.endswith("<lambda>") else name

@@ -47,8 +47,9 @@ class FillingJob(Job):
             elif name in results or name in fields:
                 value = results[name][1] if name in results else fields[name]
                 source = saga.source_codec(name, step) if saga else self.declared.codec(name)
-                given[name] = _load(function.codec_or(name, source), value, name)
-                stored[name] = value
+                codec = function.codec_or(name, source)
+                given[name] = _load(codec, value, name)
+                stored[name] = codec.restore(value, given[name])
             elif default is REQUIRED:
                 raise Unstorable(f"it needs the result of {name}, which did not succeed")
         if function is tool.action.function:
@@ -72,11 +73,10 @@ class FillingJob(Job):
             return {}
         live = self.bindings.memory.arguments.get(self.request.step, {})
         values = {name: value for name, value in live.items() if tool is self.declared or name in tool.unrecorded}
-        for name, value in stored.items():
-            if name not in values or (self.request.attempt > 1 and _has_changed(tool.codec(name), values[name], value)):
-                if name not in tool.parameters and not tool.action.function.takes_any_keyword:
-                    raise DefinitionError(f"{tool.where} no longer takes {name!r}")
-                values[name] = _load(tool.codec(name), value, name)
+        for name, value in stored.items():  # never the caller's own object, which may have changed since
+            if name not in tool.parameters and not tool.action.function.takes_any_keyword:
+                raise DefinitionError(f"{tool.where} no longer takes {name!r}")
+            values[name] = _load(tool.codec(name), value, name)
         for name, default in tool.parameters.items():
             if name not in values and (
                 default is REQUIRED or (name in tool.unrecorded and name in self.bindings.provide)
@@ -127,14 +127,6 @@ class FillingJob(Job):
                     return owner
         self.tool.check_provided([name], bindings.provide)
         return await self.call_with(bindings.provide[name], untyped().load(bindings.context))
-
-
-def _has_changed(codec: Codec, live: Any, stored: Any) -> bool:
-    """An earlier attempt may have changed its argument in place."""
-    try:
-        return bool(codec.dump(live) != stored)
-    except Unstorable:
-        return True
 
 
 def _load(codec: Codec, stored: Any, name: str) -> Any:

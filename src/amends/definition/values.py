@@ -85,6 +85,13 @@ class Codec:
         except Exception as error:
             raise Unstorable(_explain(error)) from None
 
+    def restore(self, stored: Any, loaded: Any) -> Any:
+        """The stored form of what `load` made of another type's value, so that the ledger holds what is passed."""
+        try:
+            return self.dump(loaded)
+        except Unstorable:
+            return stored
+
     def comparable(self, stored: Any) -> Any:
         """The same for equal values, however each was written."""
         if stored is None or self._is_own_stored_form(stored):

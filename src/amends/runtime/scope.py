@@ -10,33 +10,31 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from amends.core import events as ev
 from amends.core.agenda import Agenda
-from amends.core.matching import ToolCall, Visit
+from amends.core.matching import Visit
 from amends.core.state import RunState
-from amends.core.step import Step
 from amends.core.verdicts import FINAL, status
-from amends.definition.context import CallSite, Current, Place, call_site, place
+from amends.definition.context import Current, Place, place
 from amends.definition.faults import storable
 from amends.definition.frameworks import is_pause
 from amends.definition.function import is_async
 from amends.definition.options import Duration, of_type, seconds
-from amends.definition.tool import SELF, Tool
+from amends.definition.tool import Tool
 from amends.engine.requests import Procedure
-from amends.engine.scope import begin, call_tool, come_back, leave, refusals
-from amends.errors import AmendsError, DefinitionError, RunClosed, RunMismatch
+from amends.engine.scope import begin, come_back, leave, refusals
+from amends.errors import AmendsError, RunClosed, RunMismatch
 from amends.report.model import Report
-from amends.runtime.answers import answer
 from amends.runtime.committer import Ticket
 from amends.runtime.driver import Driver
 from amends.runtime.host import INTERRUPTS
 from amends.runtime.live import AlreadyStarted, LiveRun
 from amends.runtime.sagas import abandon, failure, read_existing, run_id_or_new, store_context
+from amends.runtime.scope_calls import ScopeCalls
 from amends.runtime.threads import finish, running_loop
 
 if TYPE_CHECKING:
     from amends.runtime.orchestrator import Orchestrator
 
 F = TypeVar("F", bound=Callable[..., Any])
-_NO_SITE = CallSite()
 
 
 class Scope:
@@ -60,8 +58,7 @@ class Scope:
         self._deadline = None if deadline is None else seconds("scope", "deadline", deadline)
         self._run: LiveRun | None = None
         self._visit = Visit(1, self._replay)
-        self._tools: dict[str, Tool] = {}
-        self._selves_seen: set[str] = set()
+        self._calls = ScopeCalls(host.registry, self._visit)
         self._aborted = False
         self._suspensions: set[Hashable] = set()
         self._token: Token[Place | None] | None = None
@@ -135,13 +132,13 @@ class Scope:
         return await self._exit(self._host.aio, error)
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return finish(self._call(self._host.sync, tool, args, kwargs))()
+        return finish(self._calls.make(self._host.sync, self._live, tool, args, kwargs))()
 
     async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, loop = self._live, asyncio.get_running_loop()
         run.callers.append(loop)
         try:
-            return (await self._call(self._host.aio, tool, args, kwargs))()
+            return (await self._calls.make(self._host.aio, run, tool, args, kwargs))()
         finally:
             run.callers.remove(loop)
 
@@ -234,58 +231,3 @@ class Scope:
         elif not self._aborted and report.status != "completed" and (report.reason or report.status != "waiting"):
             raise failure(report, run)
         return None
-
-    async def _call(
-        self, driver: Driver, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[], Any]:
-        """Returns what gives the caller its result or raises its error, outside this coroutine."""
-        run, site = self._live, call_site.get() or _NO_SITE
-        memory = run.bindings.memory
-        stored, live = tool.store_arguments(tool.by_name(args, kwargs))
-        unrecorded = {name: value for name, value in live.items() if name not in stored}
-        self._admit(tool, unrecorded)
-        if site.proposal and tool.defer:
-            return lambda: None  # it asks only once the scope commits
-        call_id = None if site.id is None else storable(str(site.id), 255)
-        call = ToolCall(tool.scope_rules, stored, tool.fingerprint(stored), call_id, tool.defer, site.proposal)
-        names: list[str] = []
-
-        def matched(step: Step) -> None:
-            names.append(step.name)
-            memory.arguments[step.name] = live
-
-        token = call_site.set(None)
-        try:
-            found = await driver.drive(run, call_tool(run, self._visit, call, matched))
-        except BaseException:
-            for name in names:
-                run.cancels.get(name, lambda: None)()
-            raise
-        finally:
-            call_site.reset(token)
-            for name in names:
-                step = run.state.steps.get(name)
-                memory.arguments.pop(name, None)
-                if unrecorded and step and (step.action.verdict is None or step.has_alternative):
-                    memory.arguments[name] = unrecorded  # for the call that is still to be made
-        with run.lock:
-            return answer(run, tool, found, site.proposal)
-
-    def _admit(self, tool: Tool, unrecorded: dict[str, Any]) -> None:
-        """Refuses a tool that could not be compensated later, before its first effect."""
-        memory, registry = self._live.bindings.memory, self._host.registry
-        if self._tools.setdefault(tool.name, tool) is not tool:
-            raise DefinitionError(f"run {self.run_id!r} already has another tool named {tool.name!r}; use name=")
-        if unrecorded or tool.unrecorded or tool.alternatives:
-            for each in (tool, *tool.alternatives):
-                each.check_provided(
-                    ((each.unrecorded | unrecorded.keys()) & each.named_by_hooks) - {*SELF}, registry.provide
-                )
-            for name in unrecorded.keys() & SELF:
-                if memory.selves.setdefault(tool.name, unrecorded[name]) is not unrecorded[name]:
-                    if tool.name in self._selves_seen:
-                        raise DefinitionError(f"{tool.where}: one run uses one `self` per tool, and this is a second")
-                    memory.selves[tool.name] = unrecorded[name]
-                self._selves_seen.add(tool.name)
-        memory.tools[tool.name] = tool
-        registry.add_tool(tool)

@@ -4,69 +4,26 @@ import asyncio
 import socket
 import subprocess
 import sys
-import threading
 from contextlib import ExitStack
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from amends import Compensation, Conflict, Failed, MemoryLedger, Orchestrator, Saga, Transient
 from amends.integrations.http import classify
 from amends.testing import FakeClock
+from support.http_server import CUT_BODY, DROP, DROP_AND_DIE, HANG, Server
 
 NEEDS = "run `pip install httpx requests`"
 httpx = pytest.importorskip("httpx", reason=NEEDS)
 requests = pytest.importorskip("requests", reason=NEEDS)
 Retry = pytest.importorskip("urllib3", reason=NEEDS).Retry
 
-DROP, HANG, CUT_BODY, DROP_AND_DIE = "drop", "hang", "cut body", "drop and die"
-
-
-class Server(ThreadingHTTPServer):
-    """Answers from a script: a status, a (status, headers) pair, or one of the ways to misbehave."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/"
-        self.script = []
-        self.received = []
-        self.released = threading.Event()
-
-    def stop(self):
-        self.released.set()
-        self.shutdown()
-        self.socket.close()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def answer(self):
-        self.server.received.append(self.command)
-        reply = self.server.script.pop(0)
-        if reply == HANG:
-            self.server.released.wait()
-        elif reply == DROP_AND_DIE:
-            self.server.stop()
-        elif reply == CUT_BODY:
-            self.send(200, {"Content-Length": "10"})
-        elif reply != DROP:
-            self.send(*(reply if isinstance(reply, tuple) else (reply, {})))
-
-    def send(self, status, headers):
-        self.send_response_only(status)
-        for name, value in {"Content-Length": "0", **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-
-    do_GET = do_POST = do_PUT = do_DELETE = answer
-
 
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    server = Server()
-    threading.Thread(target=server.serve_forever, args=(0.002,)).start()
-    yield server
-    server.stop()
+    with Server() as server:
+        yield server
 
 
 @pytest.fixture
@@ -125,7 +82,7 @@ def kind_of(verdict):
         ([400, 401, 402, 403, 404, 405, 410, 413, 422, 428, 451], Failed),
         ([412], Conflict),
         ([421, 425, 429], Transient),
-        ([408, 409, 460, 499, 500, 501, 502, 503, 504], None),
+        ([406, 408, 409, 460, 499, 500, 501, 502, 503, 504], None),
     ],
 )
 def test_only_a_clear_refusal_proves_that_nothing_happened(server, send, statuses, kind):

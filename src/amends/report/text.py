@@ -28,6 +28,8 @@ _OWED = {
     "left": "may or may not have been undone, and was left so",
 }
 _MOST_LINES = 50
+_LONGEST_ARGUMENT = 500  # characters of one text in an approval
+_MOST_ITEMS = 100  # of one list of plain values there
 
 
 def printable(text: str) -> str:
@@ -44,10 +46,23 @@ def shown(value: Any, most: int | None = 120) -> str:
     return printable(text if most is None or len(text) <= most else f"{text[:most]}...")
 
 
+def _abridged(value: Any) -> str:
+    """JSON with every field, at any depth. Each long value is cut by itself, so that none pushes another out."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_abridged(name)}: {_abridged(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list):
+        most = len(value) if any(isinstance(each, dict | list) for each in value) else _MOST_ITEMS
+        rest = [f"and {len(value) - most:,} more"] if len(value) > most else []
+        return "[" + ", ".join([*map(_abridged, value[:most]), *rest]) + "]"
+    if isinstance(value, str) and len(value) > _LONGEST_ARGUMENT:
+        return f"{_abridged(value[:_LONGEST_ARGUMENT])} and {len(value) - _LONGEST_ARGUMENT:,} more characters"
+    return json.dumps(value, ensure_ascii=False)
+
+
 def approval_text(approval: Approval) -> str:
     what = approval.step if approval.kind == "action" else f"undoing {approval.step}"
     warning = "This cannot be undone. " if approval.irreversible else ""
-    arguments = f" with {shown(approval.arguments, 2_000)}" if approval.arguments else ""
+    arguments = f" with {printable(_abridged(approval.arguments))}" if approval.arguments else ""
     fee = f", at an estimated cost of {approval.cost}" if approval.cost else ""
     return f"{warning}Approve or reject {printable(what)}{arguments}{fee}, by {when(approval.expires_at)}."
 

@@ -1,0 +1,93 @@
+"""Taking secrets out of error text, before it is stored or shown."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from amends.definition.values import SECRETS
+
+MASK = "***"
+SHORTEST_DEFAULT = 4  # shorter defaults, such as "," or "usd", would be masked all over ordinary text
+_SHORTEST_PART = 8  # of text inside a larger value, and of text that is masked even in the middle of a word
+_LONGEST_ENCODED = 2_000  # longer text is looked for only as it is and as `repr` writes it
+
+_PASSWORD = re.compile(r"(://[^\s:/@]*:)(?!\d+(?:[/?#\s'\",)]|$))\S{0,1000}@")
+_TOKEN_AS_USER = re.compile(r"(https?://)[^\s:/?#@]+(?=:?@)", re.IGNORECASE)
+_WORD = re.compile(r'[^\s"<>]+')
+
+
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
+    """Masks these secrets, however they are escaped, and each URL's password and query values."""
+    patterns = [_pattern(secret) for secret in sorted(secrets, key=len, reverse=True) if len(secret) <= len(text)]
+    if patterns:
+        text = re.sub("|".join(patterns), MASK, text)
+    text = _PASSWORD.sub(rf"\1{MASK}@", _TOKEN_AS_USER.sub(rf"\1{MASK}", text))
+    return _WORD.sub(_without_query_values, text) if "?" in text else text
+
+
+def _without_query_values(word: re.Match[str]) -> str:
+    address, _, rest = word[0].partition("?")
+    query = rest.rstrip("')]},.;:\\")  # the sentence's own punctuation
+    if not query or "/" not in address:
+        return word[0]
+    pairs = (pair.partition("=") for pair in query.split("&"))
+    masked = "&".join(f"{name}={MASK}" if value.strip("=") else MASK for name, _, value in pairs)
+    return f"{address}?{masked}{rest[len(query) :]}"
+
+
+def _pattern(secret: str) -> str:
+    if len(secret) > _LONGEST_ENCODED:
+        return f"{re.escape(secret)}|{re.escape(repr(secret)[1:-1])}"
+    pattern = "".join(map(_spellings, secret))
+    # A short secret is masked only as a whole word, or the gaps in other words would give it away.
+    return pattern if len(secret) >= _SHORTEST_PART else rf"(?:(?<![^\W_])|(?<=%[0-9A-F]{{2}})){pattern}(?![^\W_])"
+
+
+def _spellings(character: str) -> str:
+    """Clients differ in which characters they encode, so each character may be written in any of the ways."""
+    if character.isascii() and character.isalnum():
+        return character
+    data = character.encode(errors="backslashreplace")
+    percent = "".join(f"%{byte:02X}" for byte in data)
+    ways = {character, percent, percent.lower(), repr(data)[2:-1], ascii(character)[1:-1], json.dumps(character)[1:-1]}
+    ways |= {" ": {"+"}, "'": {"\\'"}, "/": {"\\/"}}.get(character, set())
+    return f"(?:{'|'.join(map(re.escape, sorted(ways, key=len, reverse=True)))})"
+
+
+def texts_in(value: Any, shortest: int = 1) -> Iterator[str]:
+    """What to mask of a value that is kept out of the ledger: its text, and the longer texts that it holds."""
+    seen: dict[int, object] = {}
+    pending = [(value, shortest)]
+    while pending:
+        part, shortest = pending.pop()
+        if isinstance(part, SECRETS):
+            inner = part.get_secret_value()
+            pending.append((str(inner) if isinstance(inner, int) else inner, 1))
+        elif isinstance(part, bytes):
+            pending += [(part.decode(errors="replace"), shortest), (repr(part)[2:-1], max(shortest, _SHORTEST_PART))]
+        elif isinstance(part, str):
+            if len(text := str.strip(part)) >= shortest:
+                yield text
+            if "\n" in text:  # a traceback indents the lines of a group's members
+                pending += ((line, _SHORTEST_PART) for line in text.split("\n"))
+            elif text.startswith(("Bearer ", "Basic ")):
+                pending.append((text.partition(" ")[2], _SHORTEST_PART))
+        elif id(part) not in seen:
+            seen[id(part)] = part
+            pending += ((each, _SHORTEST_PART) for each in _members(part))
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, BaseModel):
+        return (each for _, each in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return (getattr(value, field.name, None) for field in fields(value))
+    return ()

@@ -84,7 +84,7 @@ class NoActiveRun(AmendsError):
 
 
 class NestedCall(AmendsError):
-    """A tool with an effect was called from inside another step."""
+    """A tool with an effect was called inside another step, or a run was begun inside a step or an open scope."""
 
 
 class OutcomeUnknown(AmendsError):

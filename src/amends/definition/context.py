@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from amends.core.matching import call_id
+from amends.definition.generators import GeneratorAwareVar
 from amends.definition.values import untyped
 from amends.errors import NestedCall, NoActiveRun
 
@@ -25,14 +26,14 @@ class CallSite(NamedTuple):
     proposal: bool = False
 
 
-place: ContextVar[Place | None] = ContextVar("amends.place", default=None)
+place = GeneratorAwareVar[Place]("amends.place")
 call_site: ContextVar[CallSite | None] = ContextVar("amends.call_site", default=None)
 
 
 class Current:
     """The call in progress. In a lookup, `key` is that of the call being looked up."""
 
-    __slots__ = ("_context", "_deadline", "_wrapped", "attempt", "forced", "key", "run_id", "step")
+    __slots__ = ("_context", "_deadline", "_wrapped", "attempt", "forced", "in_step", "key", "run_id", "step")
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class Current:
     ) -> None:
         self.run_id, self.step, self.key, self.attempt, self.forced = run_id, step, key, attempt, forced
         self._deadline, self._context, self._wrapped = deadline, context, wrapped
+        self.in_step = False  # true while a step's action or hook is running, when no other run may begin
 
     @property
     def deadline(self) -> datetime | None:

@@ -1,7 +1,9 @@
 """`@compensable`."""
 
+import asyncio
 from collections.abc import Callable
 from functools import wraps
+from inspect import isawaitable
 from typing import Any, TypeVar, Unpack, cast
 
 from amends.definition.context import Place, place
@@ -24,23 +26,30 @@ def compensable(*misuse: None, name: str | None = None, **options: Unpack[StepOp
         if tool_of(fn):
             raise DefinitionError(f"tool {tool_name!r} is already decorated; give all its options at once")
         tool = Tool(tool_name, f"tool {tool_name!r}", fn, options)
+        function = tool.action.function
 
         def here() -> Place:
             if (found := place.get()) is None:
                 raise NoActiveRun(
                     f"{tool_name} was not called: outside a run nothing would undo it. Call it inside"
-                    " `with orchestrator.scope():`; on another thread use scope.bind(), and in a unit test"
-                    " amends.testing.bare()."
+                    " `with orchestrator.scope():`; for work on another thread, even a generator's, use"
+                    " scope.bind(), and in a unit test amends.testing.bare()."
                 )
             return found
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return here().call(tool, args, kwargs)
+            # A plain function may stand for an async one, whose caller on an event loop will await the result.
+            if function.wraps_async and asyncio._get_running_loop():
+                return here().acall(tool, args, kwargs)
+            result = here().call(tool, args, kwargs)
+            if function.returned_awaitable and asyncio._get_running_loop() and not isawaitable(result):
+                return asyncio.sleep(0, result)
+            return result
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             return await here().acall(tool, args, kwargs)
 
-        tool.wrapper = wrapper = wraps(fn)(acall if tool.action.function.is_async else call)
+        tool.wrapper = wrapper = wraps(fn)(acall if function.is_async else call)
         wrapper.__dict__["__amends__"] = tool
         return cast(F, wrapper)
 

@@ -2,13 +2,14 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import SimpleNamespace
+from types import CoroutineType, SimpleNamespace
 from typing import Any, get_type_hints
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError
 
+from amends.definition.lazy import completed, is_generator
 from amends.definition.values import Codec, codec_for
 from amends.errors import DefinitionError
 
@@ -23,17 +24,29 @@ def is_async(fn: object) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
+def signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """Return a function's signature, even if an annotation names something that is not defined yet."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(fn, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
+    return inspect.signature(fn, follow_wrapped=follow_wrapped)
+
+
 class Function:
+    returned_awaitable = False  # a call has shown that this plain function stands for an async one
+
     def __init__(self, fn: Callable[..., Any], where: str) -> None:
         if not callable(fn):
             raise DefinitionError(f"{where} must be a function, not {fn!r}")
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        if is_generator(fn):
             raise DefinitionError(f"{where} is a generator function, whose body a call would not run; return a list")
         try:
-            self.signature = inspect.signature(fn)
+            self.signature = signature(fn)
         except ValueError:
             raise DefinitionError(f"{where} has no signature to fill by name; wrap it in a function") from None
         self.fn, self.where, self.is_async = fn, where, is_async(fn)
+        self.wraps_async = is_async(inspect.unwrap(fn, stop=is_async))
         every = self.signature.parameters.values()
         self.defaults = {p.name: p.default for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in every)
@@ -76,10 +89,15 @@ class Function:
         return other if own is None or own.annotation in (Any, object) else own
 
     def bind(self, values: Mapping[str, Any]) -> Callable[[], Any]:
-        if not self._positional:
-            return partial(self.fn, **values)
         keywords = dict(values)
-        return partial(self.fn, *[keywords.pop(name, self.defaults[name]) for name in self._positional], **keywords)
+        positional = [keywords.pop(name, self.defaults[name]) for name in self._positional] if self._positional else ()
+        return partial(self._call, positional, keywords)
+
+    def _call(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        value = completed(self.fn(*positional, **keywords), self.fn, self.where)
+        if type(value) is CoroutineType:
+            self.returned_awaitable = True
+        return value
 
 
 def _classes_in_scope() -> dict[str, Any]:

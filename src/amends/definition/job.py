@@ -29,6 +29,7 @@ class Job:
     timeout: float | None = DEFAULT_TIMEOUT
     has_own_timeout = False
     wrapped: Callable[..., Any] | None = None
+    is_part_of_step = True
 
     def __init__(self, bindings: Bindings, request: Invoke, view: View) -> None:
         self.bindings, self.request, self.view = bindings, request, view
@@ -47,6 +48,7 @@ class Job:
             request.forced,
             self.wrapped,
         )
+        here.in_step = self.is_part_of_step
         token = place.set(here)
         try:
             return await self.serve()
@@ -54,10 +56,8 @@ class Job:
             unchain(error, self.handling)
             return self.failure(stated_ending(error) or "unknown", error)
         finally:
-            try:  # noqa: SIM105 - `suppress` costs three calls, and this runs for every job
-                place.reset(token)
-            except ValueError:  # a coroutine dropped with its loop is closed in another context
-                pass
+            here.in_step = False  # a task that the step left behind still has `here` in its context
+            place.reset(token)
 
     async def serve(self) -> Reply:
         raise NotImplementedError
@@ -82,6 +82,7 @@ class ObserverJob(Job):
         super().__init__(bindings, request, view)
         self.observer = bindings.observers[request.hook]
         self.is_async = is_async(self.observer)
+        self.is_part_of_step = request.hook == "policy"  # the others only watch or answer, and may run a saga
         if request.hook == "approver":
             self.timeout = None  # it may be a person at a prompt
 

@@ -13,6 +13,7 @@ from amends.definition.call import backoff
 from amends.definition.faults import fault, proves_no_effect, stated_ending, storable, unchain
 from amends.definition.filling import FillingJob
 from amends.definition.job import Job, ObserverJob
+from amends.definition.lazy import LazyResult
 from amends.definition.options import LONGEST, amount, label, one_of
 from amends.definition.targets import default_target
 from amends.definition.values import Unstorable, untyped
@@ -94,6 +95,8 @@ class StepJob(FillingJob):
             return self._ended("failed" if isinstance(error, Unstorable | DefinitionError) else "transient", error)
         try:
             value = await self.caller(bound, call.function.is_async)
+        except LazyResult as error:
+            return self._ended("failed" if error.never_ran else "unknown", error)
         except Exception as error:
             return await self._classified(error)
         if "verify" in call.hooks:

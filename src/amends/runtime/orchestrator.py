@@ -22,7 +22,7 @@ from amends.runtime.driver import Driver
 from amends.runtime.host import Host
 from amends.runtime.registry import Registry
 from amends.runtime.sagas import SagaCall
-from amends.runtime.scope import Scope
+from amends.runtime.scope import Scope, check_not_nested
 from amends.runtime.settings import configure
 from amends.runtime.threads import finish
 from amends.runtime.tracing import GuardedTracer, Tracer
@@ -106,17 +106,34 @@ class Orchestrator:
         await self.aclose()
 
     def run(
-        self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None, check: bool = True
+        self,
+        saga: Saga,
+        input: object = None,
+        *,
+        run_id: str | None = None,
+        context: Any = None,
+        check: bool = True,
+        independent: bool = False,
     ) -> Report:
         """Starts the run, or continues the one with that id, until nothing more can be done now.
 
         Raises `SagaFailed` unless it is then completed or waiting; `check=False` returns the report instead.
+        Inside a step or an open scope it raises `NestedCall`, unless the run is `independent` of that one.
         """
+        check_not_nested("run", independent)
         return finish(SagaCall(self._host, saga, input, run_id, context).run(self._host.sync, check))
 
     async def arun(
-        self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None, check: bool = True
+        self,
+        saga: Saga,
+        input: object = None,
+        *,
+        run_id: str | None = None,
+        context: Any = None,
+        check: bool = True,
+        independent: bool = False,
     ) -> Report:
+        check_not_nested("arun", independent)
         return await SagaCall(self._host, saga, input, run_id, context).run(self._host.aio, check)
 
     def start(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
@@ -134,9 +151,10 @@ class Orchestrator:
         replay: bool | None = None,
         context: Any = None,
         deadline: Duration | None = None,
+        independent: bool = False,
     ) -> Scope:
         """A run in which each call of a decorated tool is a step. Use it with `with` or `async with`."""
-        return Scope(self, run_id, atomic, replay, context, deadline)
+        return Scope(self, run_id, atomic, replay, context, deadline, independent)
 
     ascope = scope
 

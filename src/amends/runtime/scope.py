@@ -1,11 +1,10 @@
 """`Scope`: a run whose steps are whichever tools get called inside it."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Hashable
-from contextlib import suppress
-from contextvars import Token
 from functools import partial, wraps
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from amends.core import events as ev
@@ -15,13 +14,14 @@ from amends.core.state import RunState
 from amends.core.verdicts import FINAL, status
 from amends.definition.context import Current, Place, place
 from amends.definition.faults import storable
+from amends.definition.frames import holding_generator
 from amends.definition.frameworks import is_pause
 from amends.definition.function import is_async
 from amends.definition.options import Duration, of_type, seconds
 from amends.definition.tool import Tool
 from amends.engine.requests import Procedure
 from amends.engine.scope import begin, come_back, leave, refusals
-from amends.errors import AmendsError, RunClosed, RunMismatch
+from amends.errors import AmendsError, NestedCall, RunClosed, RunMismatch
 from amends.report.model import Report
 from amends.runtime.committer import Ticket
 from amends.runtime.driver import Driver
@@ -37,6 +37,23 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def check_not_nested(what: str, independent: bool, entering: "Scope | None" = None) -> None:
+    """Refuse to begin a run inside a step or an open scope, whose turning back would not reach it."""
+    if of_type(what, "independent", independent, bool) or (here := place.get()) is None:
+        return
+    scope = getattr(here, "scope", here)  # an integration may stand between a tool and its scope
+    if isinstance(here, Current) and here.in_step:
+        outer = f"{here.step or 'a hook'} of run {here.run_id!r}"
+    elif isinstance(scope, Scope) and not scope._visit.over and not scope._is_same_run(entering):
+        outer = f"the open scope of run {scope.run_id!r}"
+    else:
+        return
+    raise NestedCall(
+        f"{what} was refused inside {outer}: it would commit alone, and would not be undone with that run."
+        " Make its calls steps of that run, or pass independent=True if it is to stand whatever happens there."
+    )
+
+
 class Scope:
     """Made by `Orchestrator.scope`, and entered once, with `with` or `async with`."""
 
@@ -48,6 +65,7 @@ class Scope:
         replay: bool | None,
         context: Any,
         deadline: Duration | None,
+        independent: bool = False,
     ) -> None:
         self.orchestrator = orchestrator
         self._host = host = orchestrator._host
@@ -56,12 +74,13 @@ class Scope:
         self._replay = None if replay is None else of_type("scope", "replay", replay, bool)
         self._context = store_context(context)
         self._deadline = None if deadline is None else seconds("scope", "deadline", deadline)
+        self._independent = of_type("scope", "independent", independent, bool)
         self._run: LiveRun | None = None
         self._visit = Visit(1, self._replay)
         self._calls = ScopeCalls(host.registry, self._visit)
         self._aborted = False
         self._suspensions: set[Hashable] = set()
-        self._token: Token[Place | None] | None = None
+        self._in_generator = False
 
     @property
     def report(self) -> Report:
@@ -94,7 +113,10 @@ class Scope:
         self._suspensions.discard(cause)
 
     def bind(self, fn: F) -> F:
-        """`fn`, made to run in this scope on whichever thread or task calls it. A step stays a step."""
+        """`fn`, made to run in this scope on whichever thread or task calls it. A step stays a step.
+
+        A generator that `fn` returns runs in this scope too, and so do the threads and tasks that it starts.
+        """
         bound_in = place.get()
 
         def here() -> Place:
@@ -102,27 +124,19 @@ class Scope:
             return next((step for step in steps if step.run_id == self.run_id), self)
 
         def bound(*args: Any, **kwargs: Any) -> Any:
-            token = place.set(here())
-            try:
-                return fn(*args, **kwargs)
-            finally:
-                place.reset(token)
+            return place.run(here(), partial(fn, *args, **kwargs))
 
         async def abound(*args: Any, **kwargs: Any) -> Any:
-            token = place.set(here())
-            try:
-                return await fn(*args, **kwargs)
-            finally:
-                place.reset(token)
+            return await bound(*args, **kwargs)
 
         return cast(F, wraps(fn)(abound if is_async(fn) else bound))
 
     def __enter__(self) -> Self:
-        finish(self._enter(self._host.sync))
+        finish(self._enter(self._host.sync, holding_generator(sys._getframe())))
         return self
 
     async def __aenter__(self) -> Self:
-        await self._enter(self._host.aio)
+        await self._enter(self._host.aio, holding_generator(sys._getframe()))
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool | None:
@@ -154,6 +168,13 @@ class Scope:
             raise RunClosed(f"the scope of run {self.run_id!r} has ended")
         return run
 
+    def _is_same_run(self, other: "Scope | None") -> bool:
+        """A second entry of one run is not nested. The run's lease decides whether it gets in."""
+        if other is None or other.run_id != self.run_id:
+            return False
+        ours, theirs = self._host.ledger, other._host.ledger
+        return ours is theirs or (ours.location is not None and ours.location == theirs.location)
+
     def _declare(self, events: Callable[[RunState, float], list[ev.Event]]) -> None:
         run, driver = self._check_inside(), self._host.sync
         with run.lock:
@@ -166,9 +187,10 @@ class Scope:
         else:
             driver.committer.submit(Ticket(run))
 
-    async def _enter(self, driver: Driver) -> None:
+    async def _enter(self, driver: Driver, generator: FrameType | None) -> None:
         if self._run is not None:
             raise AmendsError(f"this scope was already entered; call scope({self.run_id!r}) again to go on")
+        check_not_nested("a scope", self._independent, self)
         host, now = self._host, self._host.clock.now()
         deadline = None if self._deadline is None else now + self._deadline
         run = host.create(
@@ -182,7 +204,7 @@ class Scope:
             if not run.released:
                 await self._prepare(driver, run, come_back(run, host.dead_workers(run), deadline))
         self._run, self._visit.entry = run, run.state.entry + (run.state.phase != "open")
-        self._token = place.set(self)
+        self._leave_context, self._in_generator = place.enter(self, generator), generator is not None
 
     async def _prepare(self, driver: Driver, run: LiveRun, procedure: Procedure[None]) -> None:
         try:
@@ -205,9 +227,8 @@ class Scope:
 
     async def _exit(self, driver: Driver, error: BaseException | None) -> bool | None:
         host, run = self._host, self._live
-        if self._token is not None:
-            with suppress(ValueError):  # a generator may leave the scope in another context than it entered it
-                place.reset(self._token)
+        if not self._visit.over:
+            self._leave_context()
         with run.lock:
             self._visit.over = True
             let_go_already, run.driven = run.driven, True
@@ -215,7 +236,9 @@ class Scope:
             if error is None:
                 run.check()
             return None
-        if isinstance(error, INTERRUPTS):
+        # A coroutine that is closed cannot await, and an interpreter that is exiting can start no thread.
+        closed = isinstance(error, GeneratorExit) and self._in_generator and not sys.is_finalizing()
+        if error is not None and (closed or isinstance(error, INTERRUPTS)):
             await driver.shielded(host.turn_back(driver, run, error))
             return None
         if error is not None and not isinstance(error, Exception):

@@ -1,11 +1,11 @@
 """Checking the options that govern every run of an orchestrator or a worker."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from amends.definition.function import signature
 from amends.definition.options import Amount, Duration, amount, seconds
 from amends.engine.run import Settings
 from amends.errors import DefinitionError
@@ -28,7 +28,7 @@ def configure(
             raise DefinitionError(f"{where}: {name!r} must be given as a function, not a {type(fn).__name__}")
         try:
             with suppress(ValueError):  # a built-in may have no signature
-                inspect.signature(fn, follow_wrapped=False).bind(None)
+                signature(fn, follow_wrapped=False).bind(None)
         except TypeError:
             raise DefinitionError(f"{where}: {name!r} must take one argument") from None
     settings = Settings(

@@ -18,6 +18,7 @@ class Memory:
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # as a scope's caller passed them
     results: dict[str, Any] = field(default_factory=dict)  # those that could not be stored
     errors: dict[str, BaseException] = field(default_factory=dict)
+    secrets: dict[str, set[str]] = field(default_factory=dict, repr=False)  # of each step that met an error
 
 
 @dataclass

@@ -1,11 +1,12 @@
 """Filling a step's functions by name, with values rebuilt from their stored form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from amends.definition.bindings import Bindings, View
 from amends.definition.function import REQUIRED, Function
 from amends.definition.job import Job
+from amends.definition.secrets import secrets_of
 from amends.definition.tool import SELF
 from amends.definition.values import Codec, Unstorable, untyped
 from amends.engine.requests import Invoke
@@ -31,6 +32,7 @@ class FillingJob(Job):
             function = self.declared.args if hook == "arguments" and bindings.saga else call.hooks.get(hook)
         self.runs_user_code = function is not None
         self.is_async = function is not None and function.is_async
+        self.called: list[tuple[Function, Mapping[str, Any]]] = []  # with what, in case an error quotes it
 
     async def _arguments(self) -> dict[str, Any]:
         saga, tool, step = self.bindings.saga, self.tool, self.request.step
@@ -85,7 +87,20 @@ class FillingJob(Job):
         return values
 
     async def _ask(self, hook: Function, result: Any = _STORED) -> Any:
-        return await self.caller(hook.bind(await self._fill(hook, result)), hook.is_async)
+        return await self.caller(self._bind(hook, await self._fill(hook, result)), hook.is_async)
+
+    def _bind(self, function: Function, values: Mapping[str, Any]) -> Callable[[], Any]:
+        self.called.append((function, values))
+        return function.bind(values)
+
+    def secrets(self) -> set[str]:
+        """The texts to mask in this step's errors. They are kept, since its caller may quote the error again."""
+        memory, step = self.bindings.memory, self.request.step
+        found = set(memory.secrets.get(step, ()))
+        for function, values in ((self.tool.action.function, memory.arguments.get(step, {})), *self.called):
+            found.update(secrets_of(self.tool, function, values, self.request.arguments or {}))
+        memory.secrets[step] = found
+        return found
 
     async def _fill(self, hook: Function, result: Any = _STORED) -> dict[str, Any]:
         tool, request, memory = self.tool, self.request, self.bindings.memory

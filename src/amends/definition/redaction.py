@@ -2,17 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
-from typing import Any
-
-from pydantic import BaseModel
-
-from amends.definition.values import SECRETS
+from collections.abc import Iterable
 
 MASK = "***"
-SHORTEST_DEFAULT = 4  # shorter defaults, such as "," or "usd", would be masked all over ordinary text
-_SHORTEST_PART = 8  # of text inside a larger value, and of text that is masked even in the middle of a word
+_SHORTEST_PART = 8  # text of this length is masked even in the middle of a word
 _LONGEST_ENCODED = 2_000  # longer text is looked for only as it is and as `repr` writes it
 
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)(?!\d+(?:[/?#\s'\",)]|$))\S{0,1000}@")
@@ -56,38 +49,3 @@ def _spellings(character: str) -> str:
     ways = {character, percent, percent.lower(), repr(data)[2:-1], ascii(character)[1:-1], json.dumps(character)[1:-1]}
     ways |= {" ": {"+"}, "'": {"\\'"}, "/": {"\\/"}}.get(character, set())
     return f"(?:{'|'.join(map(re.escape, sorted(ways, key=len, reverse=True)))})"
-
-
-def texts_in(value: Any, shortest: int = 1) -> Iterator[str]:
-    """What to mask of a value that is kept out of the ledger: its text, and the longer texts that it holds."""
-    seen: dict[int, object] = {}
-    pending = [(value, shortest)]
-    while pending:
-        part, shortest = pending.pop()
-        if isinstance(part, SECRETS):
-            inner = part.get_secret_value()
-            pending.append((str(inner) if isinstance(inner, int) else inner, 1))
-        elif isinstance(part, bytes):
-            pending += [(part.decode(errors="replace"), shortest), (repr(part)[2:-1], max(shortest, _SHORTEST_PART))]
-        elif isinstance(part, str):
-            if len(text := str.strip(part)) >= shortest:
-                yield text
-            if "\n" in text:  # a traceback indents the lines of a group's members
-                pending += ((line, _SHORTEST_PART) for line in text.split("\n"))
-            elif text.startswith(("Bearer ", "Basic ")):
-                pending.append((text.partition(" ")[2], _SHORTEST_PART))
-        elif id(part) not in seen:
-            seen[id(part)] = part
-            pending += ((each, _SHORTEST_PART) for each in _members(part))
-
-
-def _members(value: Any) -> Iterable[Any]:
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, list | tuple | set | frozenset):
-        return value
-    if isinstance(value, BaseModel):
-        return (each for _, each in value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return (getattr(value, field.name, None) for field in fields(value))
-    return ()

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from amends.definition.saga import Saga
+from amends.definition.secrets import texts_in
 from amends.definition.tool import Tool
+from amends.definition.values import SECRETS
 from amends.engine.requests import Invoke
 
 
@@ -19,6 +21,11 @@ class Memory:
     results: dict[str, Any] = field(default_factory=dict)  # those that could not be stored
     errors: dict[str, BaseException] = field(default_factory=dict)
     secrets: dict[str, set[str]] = field(default_factory=dict, repr=False)  # of each step that met an error
+
+    def all_secrets(self) -> set[str]:
+        """The texts to mask in an error that belongs to no one step, and so may quote any."""
+        passed = (value for each in [*self.arguments.values()] for value in each.values() if isinstance(value, SECRETS))
+        return set().union(*self.secrets.values(), *map(texts_in, passed))
 
 
 @dataclass

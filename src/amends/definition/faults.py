@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Collection
 
 from amends.core.events import Ending, Fault
-from amends.definition.evidence import causes, leaves_doubt
+from amends.definition.evidence import causes
 from amends.definition.frameworks import is_pause
 from amends.definition.redaction import redact
 from amends.definition.values import Unstorable
@@ -20,10 +20,6 @@ def stated_ending(error: object) -> Ending | None:
         if issubclass(kind, signal):
             return ending  # type: ignore[return-value]
     return "paused" if isinstance(error, BaseException) and is_pause(error) else None
-
-
-def proves_no_effect(error: BaseException, fails_on: tuple[type, ...]) -> bool:
-    return isinstance(error, fails_on) and not leaves_doubt(error)
 
 
 def unchain(error: BaseException, handling: BaseException | None) -> None:

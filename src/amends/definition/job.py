@@ -63,7 +63,13 @@ class Job:
         raise NotImplementedError
 
     def failure(self, ending: Ending, error: BaseException) -> Reply:
-        return Reply(ending, error=fault(error), delay=self.delay(error), exception=error)
+        return Reply(ending, error=self.fault(error), delay=self.delay(error), exception=error)
+
+    def fault(self, error: BaseException) -> Fault:
+        return fault(error, self.secrets())
+
+    def secrets(self) -> set[str]:
+        return self.bindings.memory.all_secrets()
 
     def timed_out(self, still_running: bool) -> Reply:
         error = TimeoutError(f"it timed out after {self.timeout:g} s")

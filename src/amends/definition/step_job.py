@@ -10,11 +10,13 @@ from amends.core.events import Ending, Fault
 from amends.core.rules import Choice
 from amends.definition.bindings import Bindings, View
 from amends.definition.call import backoff
-from amends.definition.faults import fault, proves_no_effect, stated_ending, storable, unchain
+from amends.definition.evidence import leaves_doubt, may_pass
+from amends.definition.faults import stated_ending, storable, unchain
 from amends.definition.filling import FillingJob
 from amends.definition.job import Job, ObserverJob
 from amends.definition.lazy import LazyResult
 from amends.definition.options import LONGEST, amount, label, one_of
+from amends.definition.redaction import redact
 from amends.definition.targets import default_target
 from amends.definition.values import Unstorable, untyped
 from amends.engine.requests import Invoke, Reply
@@ -90,7 +92,8 @@ class StepJob(FillingJob):
     async def _attempt(self) -> Reply:
         call, is_action = self.call, self.request.kind == "action"
         try:
-            bound = call.function.bind(await (self._action_arguments() if is_action else self._fill(call.function)))
+            values = await (self._action_arguments() if is_action else self._fill(call.function))
+            bound = self._bind(call.function, values)
         except Exception as error:  # nothing has been called
             return self._ended("failed" if isinstance(error, Unstorable | DefinitionError) else "transient", error)
         try:
@@ -105,25 +108,45 @@ class StepJob(FillingJob):
                     raise DefinitionError("verify returned False; it must raise Failed or Transient")
             except Exception as error:
                 ending = stated_ending(error)
+                if ending is None and self._retries_reads and may_pass(error):
+                    ending = "transient"
                 return self._ended(ending if ending and ending != "paused" else "unknown", error)
         return await self._succeeded(value)
 
     async def _classified(self, error: Exception) -> Reply:
         unchain(error, self.handling)
-        ending, verdict = stated_ending(error), error
-        if ending is None and self.call.classify is not None:
+        if stated := stated_ending(error):
+            return self._ended(stated, error)
+        if not self.tool.read_only and leaves_doubt(error):  # `fails_on` and `classify` cannot know better
+            return self._ended("unknown", error)
+        ending: Ending | None = None
+        verdict = error
+        if self.call.classify is not None:
             with suppress(Exception):
                 verdict = await self.call_with(self.call.classify.fn, error)
                 ending = stated_ending(verdict)
-        if ending is None:
-            ending = "failed" if proves_no_effect(error, self.call.fails_on) else "unknown"
+        if self._retries_reads and may_pass(error):
+            ending = "transient"
+        elif ending is None:
+            ending = "failed" if isinstance(error, self.call.fails_on) else "unknown"
         return self._ended(ending, error, verdict if isinstance(verdict, Transient) else error)
+
+    @property
+    def _retries_reads(self) -> bool:
+        """A failed read would turn a saga back. In a scope it undoes nothing, and the caller decides what to do."""
+        return self.tool.read_only and self.bindings.saga is not None and self.request.hook == "attempt"
+
+    def timed_out(self, still_running: bool) -> Reply:
+        reply = super().timed_out(still_running)
+        if self._retries_reads:
+            reply.ending = "transient"
+        return reply
 
     def _ended(self, ending: Ending, error: Exception, verdict: Exception | None = None) -> Reply:
         if self.request.kind == "action" and "on_failure" in self.declared.action.hooks:
             self.bindings.memory.errors[self.request.step] = error
         delay = self.delay(verdict or error) if ending in ("transient", "unknown") else None
-        return Reply(ending, error=fault(error), delay=delay, exception=error)
+        return Reply(ending, error=self.fault(error), delay=delay, exception=error)
 
     async def _lookup(self) -> Reply:
         found = await self._ask(self.call.hooks["lookup"])
@@ -137,9 +160,8 @@ class StepJob(FillingJob):
                     raise Failed("it returned False")
             except Exception as error:
                 if stated_ending(error):  # not "no trace": a repeat on a misread answer would be a duplicate
-                    return Reply(
-                        "unknown", error=Fault(message=f"verify refused what its lookup found: {fault(error).message}")
-                    )
+                    message = f"verify refused what its lookup found: {self.fault(error).message}"
+                    return Reply("unknown", error=Fault(message=message))
         returns_nothing = self.tool.result_codec.annotation is type(None) or self.request.kind == "compensation"
         if found is True and not returns_nothing and not self._true_may_be_the_result():
             return Reply("succeeded", unstored="its lookup answered True, not the result")
@@ -184,12 +206,12 @@ class StepJob(FillingJob):
         try:
             recorded = await self._ask(hooks["record"], value) if "record" in hooks else value
         except BaseException as error:
-            reply.unstored, reply.exception = f"its record hook failed: {fault(error).message}", error
+            reply.unstored, reply.exception = f"its record hook failed: {self.fault(error).message}", error
             return reply
         try:
             reply.value = tool.result_codec.store(recorded)
         except Unstorable as error:
-            reply.unstored = storable(str(error))
+            reply.unstored = storable(redact(str(error), self.secrets()))
             self.bindings.memory.results[self.request.step] = recorded
         if "external_id" in hooks:
             try:

@@ -18,6 +18,7 @@ from amends.definition.frames import holding_generator
 from amends.definition.frameworks import is_pause
 from amends.definition.function import is_async
 from amends.definition.options import Duration, of_type, seconds
+from amends.definition.redaction import redact
 from amends.definition.tool import Tool
 from amends.engine.requests import Procedure
 from amends.engine.scope import begin, come_back, leave, refusals
@@ -130,6 +131,10 @@ class Scope:
             return await bound(*args, **kwargs)
 
         return cast(F, wraps(fn)(abound if is_async(fn) else bound))
+
+    def redact(self, text: str) -> str:
+        """Error text without the secrets of this scope's calls, and without any URL's password and query values."""
+        return redact(text, self._live.bindings.memory.all_secrets())
 
     def __enter__(self) -> Self:
         finish(self._enter(self._host.sync, holding_generator(sys._getframe())))
@@ -245,7 +250,7 @@ class Scope:
             await host.let_go(driver, run)
             return None
         self._visit.suspended = bool(self._suspensions) or (error is not None and is_pause(error))
-        reason = None if error is None else storable(f"{type(error).__name__} was raised: {error}", 300)
+        reason = None if error is None else storable(self.redact(f"{type(error).__name__} was raised: {error}"), 300)
         report = await host.hold(driver, run, leave(run, self._visit, reason), caller=True)
         if error is not None:
             if self._aborted and isinstance(error, RunClosed):

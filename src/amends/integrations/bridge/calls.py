@@ -129,7 +129,7 @@ class ModelCall:
         """The error, for the model. A scope lets a tool's own exception through only if it had no effect."""
         if self.must_be_told:
             return str(self.error)
-        cause = storable(str(self.error), 2_000).rstrip(".") or type(self.error).__name__
+        cause = storable(self.scope.redact(str(self.error)), 2_000).rstrip(".") or type(self.error).__name__
         return f"{self._tool} failed, with no effect: {cause}. Try again only if that may pass; else tell the user."
 
 

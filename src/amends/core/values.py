@@ -13,6 +13,11 @@ def withheld(digest: str) -> dict[str, str]:
     return {TAG: "withheld", "digest": digest}
 
 
+def verbatim(stored: Any) -> dict[str, Any]:
+    """Marks a value that is rebuilt as it stands: its text is not parsed, and its constructors are not run."""
+    return {TAG: "verbatim", "value": stored}
+
+
 def is_withheld(stored: Any) -> bool:
     return type(stored) is dict and stored.get(TAG) == "withheld"
 
@@ -24,5 +29,7 @@ def plain(stored: Any) -> Any:
     if type(stored) is not dict:
         return stored
     if TAG in stored:
-        return plain(stored.get("value"))
+        if "keys" not in stored:
+            return plain(stored.get("value"))
+        stored = stored["value"]  # a user's mapping, in which TAG is a key like any other
     return {name: plain(each) for name, each in stored.items() if not is_withheld(each)}

@@ -1,17 +1,28 @@
-"""What a live value holds, and spelling equal values alike."""
+"""What a live value holds, whether two values are the same, and spelling equal values alike."""
 
 import json
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
+from enum import Enum
+from functools import cached_property
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
+from amends.core.values import TAG
+from amends.definition.scalars import zone_of
+
+SECRETS = (SecretStr, SecretBytes, Secret)
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+_NO_MEANING_IN_KIND = frozenset({"verbatim", "str", "int", "float", "enum", "list", "tuple", "deque"})
+
+
+class Unstorable(Exception):
+    """Says why, without quoting the value."""
 
 
 def parts(value: Any) -> Iterator[Any]:
@@ -35,8 +46,116 @@ def parts(value: Any) -> Iterator[Any]:
             waiting += (getattr(part, field.name, None) for field in fields(part))
 
 
+def check_parts(value: Any) -> None:
+    """Looks at the value itself, since a serializer may show or mask a secret as it likes."""
+    for part in parts(value):
+        if isinstance(part, SECRETS):
+            raise Unstorable("it holds a secret")
+        if hasattr(type(part), "__next__"):
+            raise Unstorable("it holds an iterator, which storing would use up; make that a list")
+
+
+def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
+    """True if two values are equal at every depth, in class, zone, set fields and attributes too.
+
+    With `or_base`, `other` may have a base class in place of a subclass that reads the same.
+    """
+    if one is other:
+        return True
+    if type(one) is not type(other):
+        if not (or_base and isinstance(one, type(other))):
+            return False
+        if not isinstance(one, list | tuple | dict | set | frozenset | deque):
+            return bool(one == other) and str(one) == str(other)
+    elif isinstance(one, Enum) or (type(one) not in _SCALARS and not same(_attributes(one), _attributes(other))):
+        return False
+    if isinstance(one, list | tuple | deque):
+        return len(one) == len(other) and all(same(*pair, or_base=or_base) for pair in zip(one, other, strict=True))
+    if isinstance(one, dict):
+        return _same_items(one, other, or_base)
+    if isinstance(one, set | frozenset):
+        return _same_items(dict.fromkeys(one), dict.fromkeys(other), or_base)
+    if isinstance(one, datetime | time):
+        return (one.isoformat(), one.fold, zone_of(one)) == (other.isoformat(), other.fold, zone_of(other))
+    if isinstance(one, float | complex) or (isinstance(one, Decimal) and one.is_nan()):
+        return repr(one) == repr(other)
+    if isinstance(one, BaseModel) or is_dataclass(one):
+        return True
+    if _equals_only_itself(type(one)):
+        return _attributes(one) is not None
+    equal = one == other
+    return bool(equal.all() if hasattr(equal, "all") else equal)  # an array compares item by item
+
+
+def _same_items(one: dict[Any, Any], other: dict[Any, Any], or_base: bool) -> bool:
+    if len(one) != len(other):
+        return False
+    keys = {key: key for key in other}
+    for key, value in one.items():
+        candidates = [keys[key]] if key in keys else keys  # a key that holds NaN equals no other
+        if not any(
+            same(key, each, or_base=or_base) and same(value, other[each], or_base=or_base) for each in candidates
+        ):
+            return False
+    return True
+
+
+def _equals_only_itself(cls: Any) -> bool:
+    return cls.__eq__ is object.__eq__
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    """What an object holds besides its items, without the caches that it can fill again."""
+    cls = type(value)
+    if cls.__module__.partition(".")[0] in ("builtins", "pathlib", "ipaddress"):
+        return None
+    found = dict(getattr(value, "__dict__", ()))
+    if isinstance(value, BaseModel):
+        found["<model>"] = [value.model_fields_set, value.model_extra or None, value.__pydantic_private__ or None]
+    for base in cls.__mro__ if _equals_only_itself(cls) or is_dataclass(cls) else ():
+        slots = vars(base).get("__slots__", ())
+        found |= {name: getattr(value, name, None) for name in ([slots] if isinstance(slots, str) else slots)}
+    found = {
+        name: each
+        for name, each in found.items()
+        if not (name.endswith("__") or isinstance(getattr(cls, name, None), cached_property))
+    }
+    return found or None
+
+
+def comparable(stored: Any) -> Any:
+    """Returns one spelling for the stored forms of equal values: 10.0 is 10, and a time is its instant."""
+    if type(stored) is list:
+        return [comparable(each) for each in stored]
+    if type(stored) is not dict:
+        return int(stored) if type(stored) is float and stored.is_integer() else stored
+    if TAG not in stored:
+        return {name: comparable(each) for name, each in stored.items()}
+    if "value" not in stored:  # it is withheld
+        return stored
+    kind, value = stored[TAG], stored["value"]
+    if "keys" in stored:
+        items, keys = ({name: comparable(each) for name, each in part.items()} for part in (value, stored["keys"]))
+        return {TAG: "dict", "value": items, "keys": keys} if keys else items
+    if kind == "Decimal":
+        value = _spelled(Decimal(value), value)
+    elif kind == "datetime":
+        value = _spelled(datetime.fromisoformat(value), value)
+    elif kind in ("set", "frozenset"):
+        return {TAG: "set", "value": sorted(comparable(value), key=json.dumps)}
+    else:
+        value = comparable(value)
+    if kind in _NO_MEANING_IN_KIND:
+        return value
+    if "unset" in stored:  # a default that nobody passed does not count
+        defaults = set(stored["unset"]) - set(stored.get("generated", ()))
+        value = {name: each for name, each in value.items() if name not in defaults}
+    name = stored["class"].partition(":")[2] if kind in ("model", "dataclass", "root", "object") else kind
+    return {TAG: name, "value": value}
+
+
 def respell(stored: Any, live: Any, *, scalars: bool = False) -> Any:
-    """Sorts what came from a set, whose order differs between processes. With `scalars`, 10.0 becomes 10 too."""
+    """Sorts what came from a set in an untagged form. With `scalars`, 10.0 becomes 10 too."""
     if isinstance(stored, list) and isinstance(live, set | frozenset):
         return sorted(stored, key=json.dumps)
     if isinstance(stored, list) and isinstance(live, list | tuple | deque) and len(stored) == len(live):
@@ -44,8 +163,10 @@ def respell(stored: Any, live: Any, *, scalars: bool = False) -> Any:
     if isinstance(stored, dict) and isinstance(live, Mapping) and len(stored) == len(live):
         pairs = zip(stored.items(), live.values(), strict=True)
         return {name: respell(each, source, scalars=scalars) for (name, each), source in pairs}
-    if not scalars:
-        return stored
+    return _spelled(live, stored) if scalars else stored
+
+
+def _spelled(live: Any, stored: Any) -> Any:
     if isinstance(live, Decimal) and live.is_finite():
         return str(live.normalize(_EXACT))
     if isinstance(live, datetime) and live.tzinfo is not None:

@@ -16,7 +16,7 @@ from amends.definition import options as checks
 from amends.definition.function import REQUIRED, Function, Unresolved
 from amends.definition.options import Duration, StepOptions
 from amends.definition.tool import SELF, Tool, tool_of
-from amends.definition.values import Codec, Unstorable, codec_for, describe_invalid, holds_bytes, untyped
+from amends.definition.values import Codec, Unstorable, as_text, codec_for, describe_invalid, holds_bytes, untyped
 from amends.errors import DefinitionError, InvalidInput
 
 _extending = threading.Lock()
@@ -155,6 +155,10 @@ class Saga:
             for each in (tool, *tool.alternatives) if tool.args is None else ():
                 each.inherited = {name: self.source_codec(name, step) for name in wanted}
             uses = tuple(dict.fromkeys(name for name in wanted if self._earlier(name, index)))
+            for function, name in self._wanted(tool):
+                if earlier := self._earlier(name, index):
+                    for source in (earlier, *earlier.alternatives):
+                        source.result_codec = source.result_codec.read_by(function.codec_or(name, untyped()))
             rules[step] = tool.rules(
                 fills_arguments=bool(wanted or tool.args),
                 depends_on=tuple(dict.fromkeys((*tool.depends_on, *uses))),
@@ -203,7 +207,8 @@ class Saga:
                     f"{self._unrecorded[name].where}: {name!r} is never stored, but the input is; give it with provide="
                 )
             try:
-                stored[name] = (self._field_codecs.get(name) or untyped()).dump(untyped().validate(value))
+                codec = self._field_codecs.get(name) or untyped()
+                stored[name] = None if value is None else codec.store(value)
             except Unstorable as error:
                 is_live = "secret" in str(error) or "unknown type" in str(error)
                 fix = "; pass secrets and clients with unrecorded= and provide=" if is_live else ""
@@ -216,12 +221,18 @@ class Saga:
             elif (name, codec) not in checked:
                 checked.add((name, codec))
                 try:
-                    if holds_bytes(codec.annotation):  # text would otherwise be read as base64
-                        stored[name] = codec.store(fields[name])
+                    if codec.would_misread(self._field_codecs.get(name) or untyped()):
+                        stored[name] = as_text(stored[name])
                     codec.load(stored[name])
                 except Unstorable as error:
                     raise InvalidInput(f"{function.where}: the input {name!r} is refused: {error}") from None
         return stored, generated
+
+    def is_same_input(self, name: str, recorded: Any, stored: Any, format: int) -> bool:
+        """True if a field that is given again is the one that a run of that format began with."""
+        own = self._field_codecs.get(name) or untyped()
+        readers = (codec for *_, read, codec in self._readers if read == name and holds_bytes(codec.annotation))
+        return any(codec.matches(recorded, stored, format) for codec in (own, *readers))
 
     def _fields(self, given: object) -> tuple[Mapping[str, Any], set[str]]:
         if dataclasses.is_dataclass(given) and not isinstance(given, type):

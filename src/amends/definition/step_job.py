@@ -8,6 +8,7 @@ from uuid import UUID
 
 from amends.core.events import Ending, Fault
 from amends.core.rules import Choice
+from amends.core.values import plain
 from amends.definition.bindings import Bindings, View
 from amends.definition.call import backoff
 from amends.definition.evidence import leaves_doubt, may_pass
@@ -181,7 +182,7 @@ class StepJob(FillingJob):
         if record is None or target is None:
             return target
         with suppress(Unstorable):
-            if self.tool.result_codec.store(target) == self.request.result:
+            if plain(self.tool.result_codec.store(target)) == plain(self.request.result):
                 return self.tool.result_codec.load(self.request.result)
         try:
             return await self._ask(record, target)
@@ -230,14 +231,16 @@ class StepJob(FillingJob):
             return {"error": type(error).__name__}
 
     async def _version(self, stored: Any) -> Any:
-        """None for a value that has no version, such as a target that is gone."""
+        """Returns a value's version as plain JSON, or None if it has none, like a target that is gone."""
         version = self.tool.undo.version if self.tool.undo else None
         if version is None or stored is None:
-            return stored
+            return plain(stored)
         try:
             value = self.tool.result_codec.load(stored)
             if isinstance(version, str):
-                return untyped().store(value[version] if isinstance(value, Mapping) else getattr(value, version))
-            return untyped().store(await self.call_with(version, value))
+                found = value[version] if isinstance(value, Mapping) else getattr(value, version)
+            else:
+                found = await self.call_with(version, value)
+            return plain(untyped().store(found))
         except Exception:
             return None

@@ -1,22 +1,34 @@
-"""Values to their stored form, JSON data, and back."""
+"""Values to their stored form and back, checked against an annotation.
 
-from functools import cached_property, lru_cache
+The stored form is JSON data with type tags (see `encoding`). Format 1 had no tags, so an untagged form is read as
+JSON of the annotated type.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from amends.core.rules import MAX_VALUE_BYTES
-from amends.definition.contents import parts, respell
+from amends.core.values import TAG, plain, verbatim
+from amends.definition.classes import has_serializer, mentioned, name_of
+from amends.definition.contents import SECRETS as SECRETS
+from amends.definition.contents import Unstorable as Unstorable
+from amends.definition.contents import check_parts, comparable, respell, same
+from amends.definition.decoding import Decoder, keep_unset, tags
+from amends.definition.encoding import could_be_masked, encode
 
-SECRETS = (SecretStr, SecretBytes, Secret)
-_STORED = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
+_UNTAGGED = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
 _LONGEST_ESCAPE = len(r"\u0000")
-_NESTING = 8  # an event holds its values a few levels down, and must still parse
-
-
-class Unstorable(Exception):
-    """Says why, without quoting the value."""
+_TAG_IN_JSON = f'"{TAG}":'.encode()
+_TOO_LARGE = "it is over the limit of 1 MiB"
+_CHANGED = (
+    "it would come back changed; see to its type's validators and serializers,"
+    " and to private attributes and excluded fields, which are not stored"
+)
 
 
 class Codec:
@@ -25,12 +37,21 @@ class Codec:
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
         self._boxed = tuple[annotation]  # in a box, dataclasses take our config too
-        self._stored: TypeAdapter[tuple[Any]] = TypeAdapter(self._boxed, config=_STORED)
-        self._stored.rebuild(raise_errors=True)
+        self._json: TypeAdapter[tuple[Any]] = TypeAdapter(self._boxed, config=_UNTAGGED)
+        self._json.rebuild(raise_errors=True)
 
     @cached_property
     def _live(self) -> TypeAdapter[tuple[Any]]:
         return TypeAdapter(self._boxed)
+
+    @cached_property
+    def _classes(self) -> list[type]:
+        parts = mentioned(self.annotation, into_models=True)
+        return [part for part in parts if isinstance(part, type) and part.__module__ not in ("builtins", "typing")]
+
+    @cached_property
+    def _has_serializer(self) -> bool:
+        return has_serializer(self.annotation)
 
     def _is_own_stored_form(self, value: Any) -> bool:
         """True of the commonest values, such as ids and counts, which pydantic would hand back unchanged."""
@@ -42,46 +63,58 @@ class Codec:
         return kind is bool or value is None or (kind is int and value.bit_length() < 64)
 
     def validate(self, value: Any) -> Any:
+        """Returns the value as its annotation makes it. An instance of a subclass stays one, if it can be stored."""
         if self._is_own_stored_form(value):
             return value
         if hasattr(type(value), "__next__"):
             raise Unstorable("it is an iterator; make it a list")
         try:
-            return value if self.annotation is Any else _repeatable(self._live.validate_python((value,))[0])
+            valid = self._validated(value)
         except Exception as error:
             raise Unstorable(_explain(error)) from None
+        with suppress(Exception):
+            if not same(value, valid) and same(value, valid, or_base=True):
+                self.dump(value)
+                return value
+        return valid
 
     def dump(self, value: Any) -> Any:
-        """The stored form of a valid value, once it is sure to load again as it was."""
+        """Returns the first stored form of a valid value that is sure to load again as it was."""
         if value is None or self._is_own_stored_form(value):
             return value
         if isinstance(value, str | bytes) and len(value) > MAX_VALUE_BYTES:
-            raise Unstorable("it is over the limit of 1 MiB")
-        try:
-            has_sets = _check_parts(value)
-            text = self._as_json(value)
-            if len(text) - len(b"[]") > MAX_VALUE_BYTES:
-                raise Unstorable("it is over the limit of 1 MiB")
-            if self.annotation is not Any:
-                (rebuilt,) = self._stored.validate_json(text)
-                if self._as_json(rebuilt) != text and rebuilt != value:
-                    raise Unstorable("it would come back changed; see to its type's validators and aliases")
-            stored = from_json(b"[" * _NESTING + text + b"]" * _NESTING)
-            for _ in range(_NESTING + 1):
-                stored = stored[0]
-            return respell(stored, self._as_python(value)) if has_sets else stored
-        except Exception as error:
-            raise Unstorable(_explain(error)) from None
+            raise Unstorable(_TOO_LARGE)
+        forms: list[Callable[[Any], Any]] = []
+        if not (self._has_serializer and could_be_masked(value)):
+            forms += (encode, lambda value: verbatim(encode(value, depth=1)))
+        if self.annotation is not Any:  # the annotation may know a type that has no tag, and it needs less room
+            forms += (self._untagged, partial(self._untagged, exclude_unset=True))
+        reason = None
+        for form in forms:
+            try:
+                stored = form(value)
+                text = to_json(stored)
+                if len(text) > MAX_VALUE_BYTES:
+                    raise Unstorable(_TOO_LARGE)
+                if (self.annotation is Any and not _has_tags(text)) or same(value, self.load(stored)):
+                    return stored
+                raise Unstorable(_CHANGED)
+            except Exception as error:
+                reason = reason or _explain(error)
+        raise Unstorable(reason)
 
     def store(self, value: Any) -> Any:
         return value if self._is_own_stored_form(value) else self.dump(self.validate(value))
 
     def load(self, stored: Any) -> Any:
         """A fresh copy each time, so that nobody can change what another sees."""
-        if self._is_own_stored_form(stored) or (self.annotation is Any and not isinstance(stored, dict | list)):
+        if self._is_own_stored_form(stored):
             return stored
         try:
-            return _repeatable(self._stored.validate_json(to_json((stored,)))[0])
+            if self.annotation is Any:
+                return Decoder(()).decode(stored)
+            text = to_json((stored,))
+            return self._rebuilt(stored) if _has_tags(text) else _repeatable(self._json.validate_json(text)[0])
         except Exception as error:
             raise Unstorable(_explain(error)) from None
 
@@ -92,20 +125,105 @@ class Codec:
         except Unstorable:
             return stored
 
-    def comparable(self, stored: Any) -> Any:
-        """The same for equal values, however each was written."""
+    def comparable(self, stored: Any, format: int = 2) -> Any:
+        """The same for equal values, however each was written. Format 1 could not tell their classes apart."""
         if stored is None or self._is_own_stored_form(stored):
             return stored
-        return respell(stored, self._as_python(self.load(stored)), scalars=True)
+        if format == 1:
+            stored = self.untagged(stored)
+            return respell(stored, self._as_python(self.load(stored)), scalars=True)
+        if self.annotation is not Any and not _has_tags(to_json(stored)):
+            stored = self.restore(stored, self.load(stored))
+        spelled = comparable(stored)
+        is_annotated_class = type(spelled) is dict and spelled.get(TAG) == getattr(self.annotation, "__qualname__", "")
+        return spelled["value"] if is_annotated_class else spelled  # so that a deploy can rename that class
 
-    def _as_json(self, value: Any) -> bytes:
-        return self._stored.dump_json((value,), by_alias=True, round_trip=True, warnings=False)
+    def matches(self, recorded: Any, stored: Any, format: int) -> bool:
+        """True if a value that is given again equals the one that a run of that format recorded."""
+        if recorded == stored:
+            return True
+        with suppress(Unstorable):
+            return bool(self.comparable(recorded, format) == self.comparable(stored, format))
+        return False
 
-    def _as_python(self, value: Any) -> Any:
+    def would_misread(self, source: "Codec") -> bool:
+        """True if this type would take the untagged text of the other for base64."""
+        return holds_bytes(self.annotation) and not holds_bytes(source.annotation)
+
+    def read_by(self, reader: "Codec") -> "Codec":
+        """Returns a codec of this type whose stored values mean the same to that reader."""
+        return TextCodec(self.annotation) if reader.would_misread(self) else self
+
+    def untagged(self, stored: Any) -> Any:
+        """Returns a stored value as format 1 wrote it, for comparing it with one that format 1 did write."""
+        if not _has_tags(to_json(stored)):
+            return stored
         try:
-            return self._stored.dump_python((value,), by_alias=True, round_trip=True, warnings=False)[0]
+            return self._untagged(self.load(stored))
+        except (Unstorable, ValueError):
+            return plain(stored)
+
+    def _validated(self, value: Any) -> Any:
+        return value if self.annotation is Any else _repeatable(self._live.validate_python((value,))[0])
+
+    def _rebuilt(self, stored: Any) -> Any:
+        """Returns the stored value itself if the annotation accepts it, and otherwise converts its data."""
+        try:
+            value = Decoder(self._classes).decode(stored)
+        except Exception as error:
+            return self._as_renamed(stored, error)
+        try:
+            valid = self._validated(value)
+        except ValidationError:
+            return self._converted(stored)
+        return value if same(value, valid, or_base=True) else valid
+
+    def _as_renamed(self, stored: Any, error: Exception) -> Any:
+        """Lets the annotation supply classes that a deploy has renamed, but never a base class or a bare dict."""
+        annotated = {name_of(cls) for cls in self._classes}
+        strangers = (tag for tag in tags(stored) if "bases" in tag and tag["class"] not in annotated)
+        if not any(annotated.intersection(tag["bases"]) for tag in strangers):
+            value = self._converted(stored)
+            if _count_classes(encode(value)) >= _count_classes(stored):
+                return value
+        raise error
+
+    def _converted(self, stored: Any) -> Any:
+        """Fits a value of one type to another, such as a model to a dict, or a UUID to text."""
+        try:
+            value = self._validated(Decoder((), as_data=True).decode(stored))
+        except ValidationError:
+            if any(tag[TAG] in ("bytes", "bytearray") for tag in tags(stored)):
+                raise  # their base64 must not pass for text
+            value = _repeatable(self._json.validate_json(to_json((plain(stored),)))[0])
+        keep_unset(stored, value)
+        return value
+
+    def _untagged(self, value: Any, exclude_unset: bool = False) -> Any:
+        """Returns the JSON that the annotation's own serializer writes."""
+        check_parts(value)
+        options: dict[str, Any] = {"by_alias": True, "round_trip": True, "exclude_unset": exclude_unset}
+        (stored,) = from_json(self._json.dump_json((value,), warnings=False, **options))
+        return encode(respell(stored, self._as_python(value, exclude_unset)))
+
+    def _as_python(self, value: Any, exclude_unset: bool = False) -> Any:
+        options: dict[str, Any] = {"by_alias": True, "round_trip": True, "exclude_unset": exclude_unset}
+        try:
+            return self._json.dump_python((value,), warnings=False, **options)[0]
         except TypeError:  # a set of models, which become dicts
             return value
+
+
+class TextCodec(Codec):
+    """Stores a value that a `bytes` parameter will read, which would take untagged text for base64."""
+
+    def store(self, value: Any) -> Any:
+        return as_text(super().store(value))
+
+
+def as_text(stored: Any) -> Any:
+    """Returns a stored form whose text no annotation will take for base64."""
+    return stored if stored is None or _has_tags(to_json(stored)) else verbatim(stored)
 
 
 _of_class = lru_cache(maxsize=256)(Codec)
@@ -129,19 +247,15 @@ def is_secret(annotation: Any) -> bool:
 
 
 def holds_bytes(annotation: Any) -> bool:
-    return annotation is bytes or any(map(holds_bytes, get_args(annotation)))
+    return any(part is bytes for part in mentioned(annotation, into_models=False))
 
 
-def _check_parts(value: Any) -> bool:
-    """Looks at the value itself, since a serializer may show or mask a secret as it likes. True if it holds a set."""
-    has_sets = False
-    for part in parts(value):
-        if isinstance(part, SECRETS):
-            raise Unstorable("it holds a secret")
-        if hasattr(type(part), "__next__"):
-            raise Unstorable("it holds an iterator, which storing would use up; make that a list")
-        has_sets = has_sets or isinstance(part, set | frozenset)
-    return has_sets
+def _has_tags(text: bytes) -> bool:
+    return _TAG_IN_JSON in text
+
+
+def _count_classes(stored: Any) -> int:
+    return sum("class" in tag for tag in tags(stored))
 
 
 def _repeatable(value: Any) -> Any:

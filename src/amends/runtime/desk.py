@@ -153,7 +153,8 @@ def store_result(registry: Registry, state: RunState, name: str, result: Any) ->
     try:
         stored = untyped().store(result)
         if step and tool and step.option <= len(tool.alternatives):
-            tool.option(step.option).result_codec.load(stored)
+            codec = tool.option(step.option).result_codec
+            stored = codec.restore(stored, codec.load(stored))
     except Unstorable as error:
         raise DecisionError(f"that result does not fit step {name!r} of run {state.id!r}: {error}") from None
     return stored

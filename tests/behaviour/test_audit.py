@@ -91,9 +91,9 @@ def test_only_an_audit_key_finds_a_chain_that_was_rewritten_whole(boot, world, l
     execute(ledger, EDIT)
     with contextlib.closing(sqlite3.connect(ledger)) as db, db:
         link = RUN
-        for position, body in db.execute("SELECT id, body FROM events ORDER BY id").fetchall():
-            link = hashlib.sha256(f"{link}\n{body}".encode()).hexdigest()
-            db.execute("UPDATE events SET hash = ? WHERE id = ?", (link, position))
+        for position, bodies in db.execute("SELECT id, body FROM events ORDER BY id").fetchall():
+            links = [link := hashlib.sha256(f"{link}\n{body}".encode()).hexdigest() for body in bodies.split("\x1e")]
+            db.execute("UPDATE events SET hash = ? WHERE id = ?", ("\x1e".join(links), position))
         db.execute("UPDATE runs SET head = 'sha256:' || ?", [hashlib.sha256(f"{link}\nhead".encode()).hexdigest()])
 
     with pytest.raises(LedgerCorrupt) if audit_key else contextlib.nullcontext():

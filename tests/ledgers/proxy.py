@@ -25,7 +25,7 @@ class Proxy:
     def strike(self, function, fault, *, number=1, meanwhile=lambda: None):
         """At that call of the schema's function. `meanwhile` runs before the client hears of any trouble."""
         self._fault, self._left, self._meanwhile = fault, number, meanwhile
-        self._marker = b"sha256:" if function == "write" else f".{function}(".encode()  # `write` is prepared
+        self._marker = b"sha256:" if function == "write" else f".{function}_".encode()  # `write` is prepared
 
     def deliver_overtaken_request(self):
         if self._held is not None:

@@ -103,7 +103,7 @@ class MemoryLedger:
                 if (run := self._summaries.get(run_id)) and run.seq == seq and run.owner is None:
                     del self._summaries[run_id], self._records[run_id]
                     self._wanting_work.discard(run_id)
-                    self._pruned[run_id] = tombstone(run_id, seq, run.head)
+                    self._pruned[run_id] = tombstone(run_id, seq, run.head, run.started_at)
             return len(self._pruned) - before
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:

@@ -97,7 +97,10 @@ class Ledger(Protocol):
         before: tuple[float, str] | None = None,
         limit: int | None = None,
     ) -> list[Summary]:
-        """Runs that are not pruned, by falling (started_at, run_id), below `before`; with `asking`, those that ask."""
+        """Runs that are not pruned, by falling (started_at, run_id), below `before`; with `asking`, those that ask.
+
+        With no `statuses`, that includes a run whose status is one that amends never writes, so that `verify` sees it.
+        """
 
     def due(self, by: float, *, notices: bool = False) -> list[Summary]:
         """Runs due by that time, earliest first; with `notices`, also those that have one."""
@@ -125,5 +128,6 @@ def can_prune(summary: Summary, before: float) -> bool:
     return summary.status in FINAL and summary.due is None and summary.owner is None and summary.updated_at < before
 
 
-def tombstone(run_id: str, seq: int, head: str) -> Stored:
-    return Stored(Summary(run_id, None, PRUNED, seq, head, 0.0, 0.0), ())
+def tombstone(run_id: str, seq: int, head: str, started_at: float = 0.0) -> Stored:
+    """What is left of a pruned run. With its `started_at`, a listing can still go on from it."""
+    return Stored(Summary(run_id, None, PRUNED, seq, head, started_at, 0.0), ())

@@ -238,7 +238,8 @@ class LedgerConformance:
         _stores(ledger, _write("a", 1, 2, status="completed", claims=[_KEY]))
         runs = ledger.runs()
         _expect((ledger.prune(runs), ledger.prune(runs)), (1, 0))
-        _expect(_read(ledger, "a"), (tombstone("a", 2, "head-2").summary, []))
+        started_at = _read(ledger, "a").summary.started_at and runs[0].started_at  # a store need not keep it
+        _expect(_read(ledger, "a"), (tombstone("a", 2, "head-2", started_at).summary, []))
         _expect((ledger.runs(), _claim(ledger, "a", "one")), ([], False))
         _rejects(ledger, _write("a", 1, 1))
         _rejects(ledger, _write("a", 3, 3))

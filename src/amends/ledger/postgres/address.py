@@ -1,5 +1,6 @@
 """A `postgresql://` URL, split into what connects and what may be shown."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -60,5 +61,9 @@ def parse(url: str) -> Address:
     schema = unquote(dict(pairs).get("schema", "schema=amends").partition("=")[2])
     if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", schema):
         raise LedgerError("the schema in a PostgreSQL URL must be a name of up to 63 small letters, digits and _")
+    # Of several hosts libpq takes the first that answers, even a standby. A lone standby can still serve a reader.
+    hosts = [parameters.get(name, os.environ.get(f"PG{name.upper()}", "")) for name in ("host", "hostaddr")]
+    if "," in f"{hosts[0]}{hosts[1]}" and "PGTARGETSESSIONATTRS" not in os.environ:
+        parameters.setdefault("target_session_attrs", "read-write")
     location = spell("", [pair for key, pair in pairs if not _SECRET.search(key)])
     return Address(location, schema, {**_DEFAULTS, **parameters, "client_encoding": "UTF8"})

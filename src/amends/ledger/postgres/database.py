@@ -1,25 +1,24 @@
-"""Connections to the server, across its restarts and our forks."""
+"""Connections to the server, across its restarts and failovers, and our interrupts and forks."""
 
+import itertools
+import logging
 import os
 import threading
 import time
 import weakref
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import psycopg
-from psycopg.errors import DeadlockDetected, SerializationFailure
+from psycopg.errors import DeadlockDetected, ReadOnlySqlTransaction, SerializationFailure
 from psycopg.pq import TransactionStatus
 from psycopg.rows import TupleRow
-from psycopg_pool import ConnectionPool, PoolTimeout
 
 from amends.errors import LedgerError
 from amends.ledger.postgres.address import Address
 
 _MOST_CONNECTIONS = 8
-_LOOK_AGAIN = 1.0  # seconds; it also bounds the pool's back-off, so that a server that is back is found soon
-_PAUSE = 0.02
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5  # seconds between tries
 
 
 class Connection(psycopg.Connection[TupleRow]):
@@ -45,9 +44,17 @@ class Connection(psycopg.Connection[TupleRow]):
             raise psycopg.OperationalError(f"no reply in {self.patience:g} s") from error
 
 
-class _Pool(ConnectionPool[Connection]):
-    def __del__(self) -> None:
-        """The base class would wait for its threads, which run neither in a forked child nor at exit."""
+class _Slot:
+    """Room for one connection, lent by `with slot.lock`. An interrupt can leak a pool's loan, but not that."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.connection: Connection | None = None
+
+    def disconnect(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            connection.close()
 
 
 class Database:
@@ -66,12 +73,13 @@ class Database:
         _databases.add(self)
 
     def forget_connections(self) -> None:
-        """psycopg does not close a connection in any process but the one that made it."""
-        self._lock = threading.Lock()
-        self._pool: _Pool | None = None
+        """Starts afresh in a forked child, which must neither use nor close its parent's connections."""
+        self._slots = [_Slot() for _ in range(_MOST_CONNECTIONS)]
+        self._in_turn = itertools.cycle(self._slots)
+        weakref.finalize(self, _close_abandoned, self._slots, os.getpid()).atexit = False
 
     def connect(self) -> Connection:
-        """A connection outside the pool."""
+        """A connection for the caller alone."""
         connection = Connection.connect(**self._options)
         connection.patience = self._timeout
         return connection
@@ -80,24 +88,38 @@ class Database:
         self, query: str, values: Sequence[Any], *, again: Sequence[Any] | None = None, prepare: bool = False
     ) -> list[TupleRow]:
         """Runs a statement that is safe to repeat. If it may have run unanswered, it is repeated with `again`."""
-        give_up_at = None
+        give_up_at, pause = time.monotonic() + 2 * self._timeout, _FIRST_PAUSE
         while True:
-            connection, pool = None, self._own_pool()
-            try:
-                connection = pool.getconn(min(_LOOK_AGAIN, self._timeout))
-                return connection.own_cursor.execute(query, values, prepare=prepare).fetchall()
-            except psycopg.Error as error:
-                unanswered = connection is not None and connection.info.transaction_status != TransactionStatus.IDLE
-                if unanswered and again is not None:
-                    values = again
-                passing = unanswered or connection is None or isinstance(error, DeadlockDetected | SerializationFailure)
-                give_up_at = give_up_at or time.monotonic() + self._timeout
-                if not passing or time.monotonic() >= give_up_at:
-                    raise self.trouble(self._cause_of(error)) from error
-            finally:
-                if connection is not None:
-                    pool.putconn(connection)
-            time.sleep(_PAUSE)
+            slot = self._free_slot()
+            with slot.lock:
+                if self.closed:
+                    raise LedgerError(f"the ledger {self._location} is closed")
+                if pause == _FIRST_PAUSE and time.monotonic() >= give_up_at:
+                    raise LedgerError(f"the ledger {self._location} cannot be used: no reply to earlier statements")
+                connection, usable = None, False
+                try:
+                    connection = slot.connection or self._fill(slot)
+                    rows = connection.own_cursor.execute(query, values, prepare=prepare).fetchall()
+                    usable = True
+                    return rows
+                except psycopg.Error as error:
+                    answered = connection is not None and connection.info.transaction_status == TransactionStatus.IDLE
+                    if connection is not None and not answered and again is not None:
+                        values = again
+                    # A server that refuses writes is a standby. A new connection may reach the primary.
+                    usable = answered and not isinstance(error, ReadOnlySqlTransaction)
+                    if pause == _FIRST_PAUSE:
+                        give_up_at = time.monotonic() + self._timeout
+                    passing = not usable or isinstance(error, DeadlockDetected | SerializationFailure)
+                    if not passing or time.monotonic() >= give_up_at:
+                        raise self.trouble(error) from error
+                    if connection is None:
+                        logging.getLogger("amends").warning("error connecting, will try again: %s", self.trouble(error))
+                finally:
+                    if not usable or self.closed:
+                        slot.disconnect()
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def trouble(self, error: psycopg.Error) -> LedgerError:
         """Without the server's detail and context, which can quote a run's arguments."""
@@ -105,50 +127,32 @@ class Database:
         return LedgerError(f"the ledger {self._location} cannot be used: {cause}")
 
     def close(self) -> None:
-        with self._lock:
-            self.closed = True
-            pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.close()
+        """Does not wait for a statement that is running: its own thread closes that connection."""
+        self.closed = True
+        for slot in self._slots:
+            if not slot.lock.locked():
+                with slot.lock:
+                    slot.disconnect()
 
-    def _cause_of(self, error: psycopg.Error) -> psycopg.Error:
-        """The pool says only that it has no connection."""
-        if isinstance(error, PoolTimeout):
-            try:
-                self.connect().close()
-            except psycopg.Error as cause:
-                return cause
-        return error
+    def _free_slot(self) -> _Slot:
+        """The first that is free, so that few connections are opened; else each in turn."""
+        for slot in self._slots:
+            if not slot.lock.locked():
+                return slot
+        return next(self._in_turn)
 
-    def _own_pool(self) -> _Pool:
-        with self._lock:
-            if self.closed:
-                raise LedgerError(f"the ledger {self._location} is closed")
-            if self._pool is None:
-                self._pool = _Pool(
-                    connection_class=Connection,
-                    kwargs=self._options,
-                    name="amends",
-                    configure=partial(_configure, timeout=self._timeout),
-                    min_size=0,
-                    max_size=_MOST_CONNECTIONS,
-                    num_workers=1,
-                    reconnect_timeout=_LOOK_AGAIN,
-                    open=True,
-                )
-                weakref.finalize(self, _close_abandoned, self._pool, os.getpid()).atexit = False
-            return self._pool
+    def _fill(self, slot: _Slot) -> Connection:
+        connection = self.connect()
+        connection.own_cursor = connection.cursor(binary=True)
+        slot.connection = connection
+        if not connection.is_pooled():
+            connection.prepare_threshold = 0
+        return connection
 
 
-def _configure(connection: Connection, timeout: float) -> None:
-    connection.patience, connection.own_cursor = timeout, connection.cursor(binary=True)
-    if not connection.is_pooled():
-        connection.prepare_threshold = 0
-
-
-def _close_abandoned(pool: _Pool, process: int) -> None:
-    if process == os.getpid() and not pool.closed:  # on a thread, since the collector may be running on the pool's own
-        threading.Thread(target=pool.close, daemon=True).start()
+def _close_abandoned(slots: list[_Slot], process: int) -> None:
+    for slot in slots if process == os.getpid() else ():
+        slot.disconnect()
 
 
 def _after_fork() -> None:

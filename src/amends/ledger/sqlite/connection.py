@@ -1,0 +1,141 @@
+"""A connection to the file, across threads, interrupts and forks."""
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, TypeVar
+
+from amends.errors import LedgerError
+from amends.ledger.sqlite.files import FileId, OpenFiles, WritersLock, opening
+from amends.ledger.sqlite.schema import prepare
+
+T = TypeVar("T")
+_LOCK_POLL = 0.004  # seconds; SQLite's own wait backs off, and so starves whoever has waited longest
+_SETTINGS = """
+    PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 16777216;
+    PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;
+"""
+
+_registry = threading.Lock()  # guards `_connections`; held across a fork, it also puts forks in turn
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+class Connection:
+    """Connects when first used. It then runs the script `setup`, and with `create` makes an empty file a ledger."""
+
+    def __init__(self, path: Path, file_id: FileId, timeout: float, *, create: bool = False, setup: str = "") -> None:
+        self._path, self._file_id, self._timeout, self._create, self._setup = path, file_id, timeout, create, setup
+        self._open: tuple[sqlite3.Connection, OpenFiles, WritersLock] | None = None
+        self._closed = False
+        self.lock = threading.Lock()
+        with _registry:
+            _connections.add(self)
+
+    def read(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Returns `work(db, *arguments)`, which is begun again while the file is locked. Trouble is a `LedgerError`."""
+        return self._use(False, work, arguments)
+
+    def write(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Like `read`, under the writers' lock. What `work` has not committed is rolled back."""
+        return self._use(True, work, arguments)
+
+    def _use(self, writes: bool, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        give_up_at = None
+        with self.lock:
+            while True:
+                try:
+                    return self._attempt(writes, work, arguments)
+                except (sqlite3.Error, OSError) as error:
+                    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                    locked = code == sqlite3.SQLITE_BUSY or isinstance(error, BlockingIOError)
+                    give_up_at = give_up_at or time.monotonic() + self._timeout
+                    if not locked or time.monotonic() >= give_up_at:
+                        cause = "database is locked" if locked else error
+                        raise LedgerError(f"the ledger {self._path} cannot be used: {cause}") from error
+                time.sleep(_LOCK_POLL)
+
+    def _attempt(self, writes: bool, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        db, files, writers = self._open or self._connect()
+        try:
+            if writes:
+                writers.acquire()
+            try:
+                files.check(sizes=writes)
+            except LedgerError:
+                if files.lost_only_the_wal():
+                    writes = True
+                    writers.acquire()
+                    with suppress(sqlite3.Error):
+                        db.execute("PRAGMA wal_checkpoint").fetchall()
+                raise
+            return work(db, *arguments)
+        finally:  # Python delivers an interrupt after a C function and not before it, so both of these are reached
+            try:
+                if db.in_transaction:
+                    db.rollback()
+            finally:
+                if writes:
+                    writers.release()
+
+    def _connect(self) -> tuple[sqlite3.Connection, OpenFiles, WritersLock]:
+        if self._closed:
+            raise LedgerError(f"the ledger {self._path} is closed")
+        files = OpenFiles.of(self._path, self._file_id, self)
+        files.check()
+        uri = f"{self._path.as_uri()}?mode=rw"
+        db = sqlite3.connect(uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True)
+        try:
+            db.executescript(_SETTINGS)
+            prepare(db, self._path, self._create)
+            db.executescript(f"{self._setup} PRAGMA busy_timeout = 0")
+            files.keep()
+            self._open, self._create = (db, files, WritersLock(files.wal)), False
+        except BaseException:
+            self._open = None
+            files.release(self)
+            db.close()
+            raise
+        return self._open
+
+    def disconnect(self) -> None:
+        """Lets go of the files first, or SQLite would think them in use and leave the WAL behind."""
+        if self._open is not None:
+            (db, files, writers), self._open = self._open, None
+            writers.close()
+            files.release(self)
+            db.close()
+
+    def close(self) -> None:
+        with self.lock:
+            self._closed = True
+            self.disconnect()
+
+
+def _before_fork() -> None:
+    """SQLite's locks do not survive a fork, so a child inherits no handle. Both sides reconnect when next used."""
+    _hold(_registry)
+    connections = list(_connections)
+    _hold(*(connection.lock for connection in connections))
+    for connection in connections:
+        connection.disconnect()
+    _hold(opening)
+
+
+def _hold(*locks: threading.Lock) -> None:
+    _held.extend(filter(methodcaller("acquire"), locks))  # all in C, so that no interrupt parts a lock from the list
+
+
+def _after_fork() -> None:
+    held, _held[:] = _held[::-1], []
+    list(map(methodcaller("release"), held))
+
+
+_held: list[threading.Lock] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -82,8 +82,9 @@ def payment_tool(stripe: httpx.Client) -> Callable[..., str]:
         return str(response.raise_for_status().json()["id"])
 
     def find(kind: str, **filters: str) -> str | None:
+        """One that is still pending counts: Stripe has accepted it, and a second would move the money twice."""
         for item in list_all(stripe, kind, **filters):
-            if item["metadata"].get("key") == current().key and item["status"] == "succeeded":
+            if item["metadata"].get("key") == current().key and item["status"] not in ("failed", "canceled"):
                 return str(item["id"])
         return None
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from amends import Orchestrator
+from amends import MemoryLedger, Orchestrator, Saga
+from amends.testing import FakeClock
 from examples.real_services import INSTALL, PACKAGES
 
 if not all(map(find_spec, PACKAGES)):
@@ -16,6 +17,7 @@ if not all(map(find_spec, PACKAGES)):
 import httpx
 
 from examples.real_services import stories
+from examples.real_services.saga import payment_tool
 from examples.real_services.servers import start_servers
 from examples.real_services.traveller import Traveller
 
@@ -112,3 +114,26 @@ def test_one_command_starts_the_servers_and_plays_every_story():
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=90)
     assert all(story.__doc__ in output for story in stories.STORIES)
     assert f"localstripe  {REFUNDED}" in output
+
+
+@pytest.mark.parametrize(("first", "charges"), [("pending", ["pending"]), ("failed", ["failed", "succeeded"])])
+def test_a_charge_whose_reply_was_lost_is_made_again_only_if_it_failed(first, charges):
+    """localstripe settles a card's charge at once, so this service is a mock."""
+    made = []
+
+    def answer(request):
+        if request.method == "GET":
+            return httpx.Response(200, json={"data": made, "has_more": False})
+        key = httpx.QueryParams(request.content.decode())["metadata[key]"]
+        made.append({"id": f"ch_{len(made)}", "metadata": {"key": key}, "status": "succeeded" if made else first})
+        if len(made) == 1:
+            raise httpx.ReadError("the reply was lost")
+        return httpx.Response(200, json=made[-1])
+
+    stripe = httpx.Client(base_url="http://127.0.0.1/v1/", transport=httpx.MockTransport(answer))
+    with Orchestrator(MemoryLedger(), clock=FakeClock()) as orchestrator:
+        report = orchestrator.run(
+            Saga("pay").step("pay", payment_tool(stripe)), {"customer": "c", "card": "x", "cents": 5}
+        )
+    assert [charge["status"] for charge in made] == charges
+    assert report.steps["pay"].result == made[-1]["id"]

@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from support.processes import eventually
+from support.world import LOST_REPLY, World
 
 from .visitor import served
 
@@ -116,6 +117,7 @@ def test_a_click_does_not_land_on_a_question_that_has_just_moved_under_it(trips,
     page.clock.install(time=0)
     page.clock.pause_at(3600)
     page.goto(address)
+    page.get_by_role("button", name="Approve").click(trial=True)  # waits until it takes clicks
     box = page.get_by_role("button", name="Approve").bounding_box()
     trips.book("ticket", "unread")
     page.clock.run_for(2_000)
@@ -127,6 +129,51 @@ def test_a_click_does_not_land_on_a_question_that_has_just_moved_under_it(trips,
     page.get_by_role("button", name="Reject").first.click()
     expect(page.get_by_role("status")).to_contain_text("Recorded")
     assert trips.signed("unread") == ["ticket: rejected by support"]
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_the_second_half_of_a_double_click_does_not_approve_the_next_call(trips, address, browser, scripts):
+    for run_id in ("unread", "second", "first"):
+        trips.book("ticket", run_id)
+    page = browser.new_page(viewport={"width": 1280, "height": 2400}, java_script_enabled=scripts)
+    page.goto(address)
+    approve = page.get_by_role("button", name="Approve").first
+    approve.click()
+    expect(page.locator("article a")).to_have_text(["second", "unread"])
+    approve.click(trial=True)
+    box = approve.bounding_box()
+
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Animation.enable")
+    devtools.send("Animation.setPlaybackRate", {"playbackRate": 0})  # no time passes on the next page
+    page.mouse.click(box["x"] + 5, box["y"] + 5)
+    expect(page.locator("article a")).to_have_text(["unread"])
+    assert approve.bounding_box() == box
+    page.mouse.click(box["x"] + 5, box["y"] + 5, click_count=2)
+
+    devtools.send("Animation.setPlaybackRate", {"playbackRate": 1})
+    page.get_by_role("button", name="Reject").click()
+    expect(page.locator("main")).to_contain_text("Nothing needs a person")
+    assert trips.signed("second") == ["ticket: approved by support"]
+    assert trips.signed("unread") == ["ticket: rejected by support"]
+
+
+def test_going_back_puts_no_typed_text_into_another_question(trips, address, page):
+    world = World()
+    world.always("flight", LOST_REPLY)
+    for run_id in ("other", "answered"):
+        trips.desk.run(world.saga("flight"), run_id=run_id, check=False)
+    page.goto(address)
+    card = page.get_by_role("article").filter(has_text="answered")
+    card.get_by_label("Result").fill('"flight-2"')
+    card.get_by_label("Note").fill("rang the airline")
+    card.get_by_role("button", name="It happened").click()
+    expect(page.get_by_role("status")).to_contain_text("Recorded")
+
+    page.go_back()
+    other = page.get_by_role("article").filter(has=page.get_by_role("link", name="other"))
+    other.get_by_role("button", name="It happened").click(trial=True)
+    assert [field.input_value() for field in other.locator("textarea").all()] == ["", ""]
 
 
 def test_the_keyboard_is_enough_and_enter_in_a_note_decides_nothing(trips, address, page):

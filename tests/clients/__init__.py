@@ -1,0 +1,1 @@
+"""What amends makes of the errors that real clients raise against servers on loopback."""

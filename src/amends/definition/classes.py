@@ -40,8 +40,12 @@ def field_names(cls: Any) -> frozenset[str]:
 def describe(cls: type) -> dict[str, Any]:
     """Returns the entries of a tag that identify a class, and remembers the class for `find`."""
     _seen[name_of(cls), field_names(cls)] = cls
-    bases = [name_of(base) for base in cls.__mro__[1:] if base.__module__.partition(".")[0] not in _FOUNDATIONS]
-    return {"class": name_of(cls), **({"bases": bases} if bases else {})}
+    return {"class": name_of(cls), "bases": list(_bases(cls))} if _bases(cls) else {"class": name_of(cls)}
+
+
+@lru_cache(maxsize=1024)
+def _bases(cls: Any) -> list[str]:
+    return [name_of(base) for base in cls.__mro__[1:] if base.__module__.partition(".")[0] not in _FOUNDATIONS]
 
 
 def find(name: str, names: Collection[str], fits: Callable[[type], bool], annotated: Collection[type]) -> Any:

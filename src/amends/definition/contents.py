@@ -7,7 +7,8 @@ from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime, time
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
+from types import MemberDescriptorType
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
@@ -62,14 +63,20 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
     """
     if one is other:
         return True
-    if type(one) is not type(other):
+    cls = type(one)
+    if cls is not type(other):
         if not (or_base and isinstance(one, type(other))):
             return False
         if not isinstance(one, list | tuple | dict | set | frozenset | deque):
             return bool(one == other) and str(one) == str(other)
-    elif isinstance(one, Enum) or (type(one) not in _SCALARS and not same(_attributes(one), _attributes(other))):
-        return False
-    if isinstance(one, list | tuple | deque):
+    elif cls is str or cls is int:
+        return bool(one == other)
+    elif cls is not list and cls is not dict:
+        if isinstance(one, Enum) or not same(_attributes(one), _attributes(other)):
+            return False
+        if isinstance(one, BaseModel):
+            return True
+    if isinstance(one, (list, tuple, deque)):
         return len(one) == len(other) and all(same(*pair, or_base=or_base) for pair in zip(one, other, strict=True))
     if isinstance(one, dict):
         return _same_items(one, other, or_base)
@@ -79,7 +86,7 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
         return (one.isoformat(), one.fold, zone_of(one)) == (other.isoformat(), other.fold, zone_of(other))
     if isinstance(one, float | complex) or (isinstance(one, Decimal) and one.is_nan()):
         return repr(one) == repr(other)
-    if isinstance(one, BaseModel) or is_dataclass(one):
+    if is_dataclass(one):
         return True
     if _equals_only_itself(type(one)):
         return _attributes(one) is not None
@@ -92,6 +99,10 @@ def _same_items(one: dict[Any, Any], other: dict[Any, Any], or_base: bool) -> bo
         return False
     keys = {key: key for key in other}
     for key, value in one.items():
+        if type(key) is str and keys.get(key) is key:
+            if not same(value, other[key], or_base=or_base):
+                return False
+            continue
         candidates = [keys[key]] if key in keys else keys  # a key that holds NaN equals no other
         if not any(
             same(key, each, or_base=or_base) and same(value, other[each], or_base=or_base) for each in candidates
@@ -106,21 +117,30 @@ def _equals_only_itself(cls: Any) -> bool:
 
 def _attributes(value: Any) -> dict[str, Any] | None:
     """What an object holds besides its items, without the caches that it can fill again."""
-    cls = type(value)
+    cls: Any = type(value)
+    if (layout := _layout(cls)) is None:
+        return None
+    slots, caches = layout
+    found = {name: each for name, each in getattr(value, "__dict__", {}).items() if name not in caches}
+    found |= {name: getattr(value, name, None) for name in slots}
+    if isinstance(value, BaseModel):
+        found["<model>"] = [
+            sorted(value.model_fields_set),
+            value.model_extra or None,
+            value.__pydantic_private__ or None,
+        ]
+    return found or None
+
+
+@lru_cache(maxsize=1024)
+def _layout(cls: Any) -> tuple[list[str], set[str]] | None:
+    """The slots of a class that `==` may not look at, and its caches. None for a class that holds only its value."""
     if cls.__module__.partition(".")[0] in ("builtins", "pathlib", "ipaddress"):
         return None
-    found = dict(getattr(value, "__dict__", ()))
-    if isinstance(value, BaseModel):
-        found["<model>"] = [value.model_fields_set, value.model_extra or None, value.__pydantic_private__ or None]
-    for base in cls.__mro__ if _equals_only_itself(cls) or is_dataclass(cls) else ():
-        slots = vars(base).get("__slots__", ())
-        found |= {name: getattr(value, name, None) for name in ([slots] if isinstance(slots, str) else slots)}
-    found = {
-        name: each
-        for name, each in found.items()
-        if not (name.endswith("__") or isinstance(getattr(cls, name, None), cached_property))
-    }
-    return found or None
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    slots = [name for name, member in members.items() if isinstance(member, MemberDescriptorType)]
+    caches = {"__orig_class__", *(name for name, member in members.items() if isinstance(member, cached_property))}
+    return slots if _equals_only_itself(cls) or is_dataclass(cls) else [], caches
 
 
 def comparable(stored: Any) -> Any:

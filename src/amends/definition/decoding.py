@@ -105,7 +105,7 @@ class Decoder:
 
     def _model(self, cls: type[BaseModel], values: dict[str, Any], unset: set[str]) -> BaseModel:
         """Fields keep their stored values, which a factory, a validator or a new default would otherwise change."""
-        declared = cls.model_fields
+        declared = cls.__pydantic_fields__
         required = {name for name, field in declared.items() if field.is_required()}
         if self._verbatim:
             _check_complete(cls, required - values.keys())

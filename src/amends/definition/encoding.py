@@ -151,7 +151,8 @@ def _serialized(value: Any, live: dict[str, Any]) -> dict[str, Any]:
     written = {name: each for name, each in live.items() if name in output or name not in chosen}
     for name in chosen & written.keys():
         with suppress(Unstorable):
-            if not could_be_masked(live[name]) or plain(encode(live[name])) == output[name]:
+            changes_nothing = not isinstance(live[name], bytes) and plain(encode(live[name])) == output[name]
+            if changes_nothing or not could_be_masked(live[name]):
                 continue
         written[name] = output[name]
     return written

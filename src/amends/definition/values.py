@@ -72,6 +72,8 @@ class Codec:
             valid = self._validated(value)
         except Exception as error:
             raise Unstorable(_explain(error)) from None
+        if valid is value:
+            return valid
         with suppress(Exception):
             if not same(value, valid) and same(value, valid, or_base=True):
                 self.dump(value)
@@ -131,7 +133,9 @@ class Codec:
             return stored
         if format == 1:
             stored = self.untagged(stored)
-            return respell(stored, self._as_python(self.load(stored)), scalars=True)
+            with suppress(Unstorable):  # format 1 could not have held this value
+                return respell(stored, self._as_python(self.load(stored)), scalars=True)
+            return stored
         if self.annotation is not Any and not _has_tags(to_json(stored)):
             stored = self.restore(stored, self.load(stored))
         spelled = comparable(stored)

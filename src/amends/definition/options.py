@@ -83,12 +83,16 @@ class StepOptions(CallOptions, total=False):
     defer: bool
 
 
+def suggestion(word: object, choices: Collection[str], listing: str = "choose from") -> str:
+    """Name the choice that a mistyped word is closest to, or list all the choices if none is close."""
+    close = get_close_matches(str(word), choices, 1) or get_close_matches(str(word).lower(), choices, 1)
+    return f"did you mean {close[0]!r}?" if close else f"{listing}: {', '.join(choices) or 'none'}"
+
+
 def check_names(where: str, options: Mapping[str, object], known: Collection[str]) -> None:
     for name in options:
         if name not in known:
-            close = get_close_matches(name, known, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the options are: {', '.join(known)}"
-            raise DefinitionError(f"{where}: there is no option {name!r}; {hint}")
+            raise DefinitionError(f"{where}: there is no option {name!r}; {suggestion(name, known, 'the options are')}")
 
 
 def seconds(where: str, option: str, value: object, *, zero: bool = False) -> float:

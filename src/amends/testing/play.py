@@ -1,6 +1,5 @@
 """One schedule, from a fresh world until nothing moves without a person."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
@@ -8,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from amends.core.verdicts import FINAL
+from amends.definition.function import signature
 from amends.errors import DecisionError
 from amends.ledger.memory import MemoryLedger
 from amends.report.model import Approval, Report
@@ -91,10 +91,10 @@ class Play:
     def _begin(self) -> None:
         case, process = self.case, self._process
         if case.saga is not None:
-            process.run(case.saga, case.input, run_id=RUN_ID, context=case.context, check=False)
+            process.run(case.saga, case.input, run_id=RUN_ID, context=case.context, check=False, independent=True)
             return
         assert case.agent is not None
-        scope = process.scope(RUN_ID, context=case.context)
+        scope = process.scope(RUN_ID, context=case.context, independent=True)
         agent = partial(case.agent, scope) if _takes_an_argument(case.agent) else case.agent
         with suppress(Exception), scope:  # the report says what became of it
             self._timeline.loops.call(agent)
@@ -132,5 +132,5 @@ class Play:
 
 
 def _takes_an_argument(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature(function).parameters.values()
     return any(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)

@@ -7,9 +7,8 @@ import asyncio
 import json
 
 from amends import AmendsError, LedgerError, Orchestrator
-from amends.runtime.committer import Committer
 from amends.runtime.driver import AsyncDriver, SyncDriver
-from amends.runtime.host import Host
+from amends.runtime.host import RunManager
 from amends.runtime.leases import Leases
 from simulation.plans import APPROVAL_TTL, LEASE
 from simulation.timeline import Loop
@@ -66,9 +65,16 @@ class Process(Loop):
             self.timeline.after(LEASE + random.uniform(0.1, 3), self.schedule.take_over_from, self)
         return LEASE * random.choice((1.3, 2, 4) if is_long else (0.2, 1.1, 1.3, 2, 4)) + random.random()
 
-    def submit(self, work):
+    def submit(self, work, lane=None):
         """The runtime's thread pool. Like one connection, it serves one use of the ledger at a time."""
         self.call_later(self.schedule.random.uniform(0.001, 0.02), self._on_thread, work)
+        return True
+
+    try_submit = submit
+
+    def submit_later(self, delay, work):
+        if not self.dead:
+            self.call_later(delay, self.submit, work)
 
     def _on_thread(self, work):
         asyncio._set_running_loop(None)
@@ -161,7 +167,7 @@ def events_of(write):
 
 class _Leases(Leases):
     def __init__(self, process):
-        super().__init__(process.ledger, process, LEASE, process.now)
+        super().__init__(process.ledger, process, LEASE, process)
         self._process = process
 
     def new_owner(self):
@@ -169,7 +175,10 @@ class _Leases(Leases):
         self._process.owners.add(owner)
         return owner
 
-    def _renew(self):
+    def allow_renewal(self, owner):
+        """No real time passes here."""
+
+    def _renew(self, renewer):
         """The process renews on virtual time instead."""
 
     def keep(self, run):
@@ -196,23 +205,24 @@ def is_ours(error):
     return isinstance(error, Unreachable) or "is closed" in str(error)
 
 
-class _BlockingBell:
-    rung = False
+class _BlockingWaiter:
+    woken = False
 
     def __init__(self, timeline):
         self._timeline = timeline
 
-    def ring(self):
-        self.rung = True
+    def wake(self):
+        self.woken = True
 
     async def wait(self, timeout=None):
-        while not self.rung:
+        while not self.woken:
             assert self._timeline.step(), "a thread waits for ever"
+        return True
 
 
 class _BlockingDriver(SyncDriver):
-    def bell(self):
-        return _BlockingBell(self.clock.timeline)
+    def waiter(self):
+        return _BlockingWaiter(self.clock.timeline)
 
 
 class _Watching:
@@ -225,16 +235,14 @@ class _Watching:
         return getattr(self._host, name)
 
 
-class _Host(Host):
+class _Host(RunManager):
+    sync_driver, async_driver = _BlockingDriver, _Driver
+
     def start_threads(self):
-        process = self.pool = self.clock
-        self.leases = _Leases(process)
-        committer = Committer(self.ledger, self.chain, process, process.now)
-        self.sync, self.aio = _BlockingDriver(committer, process, process), _Driver(committer, process, process)
-        self.workers = []
+        self.assemble(self.clock, _Leases(self.clock))
 
     async def _watch(self, run):
-        self.clock.create_task(Host._watch(_Watching(self), run))
+        self.clock.create_task(RunManager._watch(_Watching(self), run))
 
 
 class _Orchestrator(Orchestrator):

@@ -1,4 +1,4 @@
-"""Group commit: whatever runs have pending while one write is on its way to the disk shares the next."""
+"""Group commit: the runs that ask to commit while one write is on its way to the disk share the next write."""
 
 import threading
 from collections.abc import Callable
@@ -8,12 +8,13 @@ from amends.errors import LedgerError
 from amends.ledger.chain import Chain
 from amends.ledger.protocol import Ledger, Stored, Write
 from amends.runtime.live import LiveRun
-from amends.runtime.threads import Bell, Pool, ring_all
+from amends.runtime.pool import Pool, on_our_thread
+from amends.runtime.waiting import Waiter, wake_all
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
-    """One request to commit."""
+class CommitRequest:
+    """Asks for a run's pending events to be stored. `Commit` explains the options."""
 
     run: LiveRun
     verify: bool = False
@@ -21,7 +22,11 @@ class Ticket:
     seen: int | None = None
     done: bool = False
     error: LedgerError | None = None
-    bell: Bell | None = None
+    waiter: Waiter | None = None
+
+
+Ticket = CommitRequest
+_ByRun = dict[LiveRun, list[CommitRequest]]
 
 
 class Committer:
@@ -29,27 +34,34 @@ class Committer:
 
     def __init__(self, ledger: Ledger, chain: Chain, pool: Pool, now: Callable[[], float]) -> None:
         self._ledger, self._chain, self._pool, self._now = ledger, chain, pool, now
-        self._lock, self._turn = threading.Lock(), threading.Lock()
-        self._queue: list[Ticket] = []
+        self._lock, self._write_lock = threading.Lock(), threading.Lock()
+        self._queue: list[CommitRequest] = []
         self._writing = False
 
-    def submit(self, ticket: Ticket, *, here: bool = False) -> None:
-        """With `here`, the caller's own thread does the write if no other is writing, which saves two hand-offs."""
+    def submit(self, request: CommitRequest, *, here: bool = False) -> None:
+        """Queues a request. With `here`, the caller writes if no other thread is writing, which saves two hand-offs."""
         leads = False
         try:
             with self._lock:
-                self._queue.append(ticket)
+                self._queue.append(request)
                 if self._writing:
                     return
                 self._writing = leads = True
-            if here:
-                self._round()
-            if self._more_to_write():
-                self._pool.submit(self._drain)
-        except BaseException:  # an interrupt can strike anywhere above; a second writer is better than none
+            if not here:
+                self._pool.submit(self._drain, "write")
+                return
+            self._write_queue()
+            while self._more_to_write() and not self._pool.try_submit(self._drain, "write"):
+                self._write_queue()
+        except BaseException:  # An interrupt can strike anywhere above, and a second writer is better than none.
             if leads and self._more_to_write():
-                self._pool.submit(self._drain)
+                self._pool.submit(self._drain, "write")
             raise
+
+    def write_apart(self, requests: list[CommitRequest]) -> None:
+        """Serves requests on this thread, in a write of their own, so that their failure is no other run's."""
+        with self._write_lock:
+            self._serve(requests)
 
     def _more_to_write(self) -> bool:
         with self._lock:
@@ -58,57 +70,61 @@ class Committer:
 
     def _drain(self) -> None:
         try:
-            self._round()
+            self._write_queue()
             while self._more_to_write():
-                self._round()
-        except BaseException:  # whoever waits has been told; the next caller must find a working committer
+                self._write_queue()
+        except BaseException:  # Whoever waits has been told, and the next caller must find a working committer.
             if self._more_to_write():
-                self._pool.submit(self._drain)
+                self._pool.submit(self._drain, "write")
+            if not on_our_thread():
+                raise
 
-    def _round(self) -> None:
-        with self._turn:
-            self._serve_queue()
+    def _write_queue(self) -> None:
+        with self._write_lock:
+            self._serve(None)
 
-    def _serve_queue(self) -> None:
-        tickets: list[Ticket] = []
-        waiting: dict[LiveRun, list[Ticket]] = {}
+    def _serve(self, given: list[CommitRequest] | None) -> None:
+        """Answers the given requests, or else all that are queued."""
+        requests = given or []
+        waiting: _ByRun = {}
         try:
-            with self._lock:
-                tickets, self._queue = self._queue, []
-            for ticket in tickets:
-                waiting.setdefault(ticket.run, []).append(ticket)
+            if given is None:
+                with self._lock:
+                    requests, self._queue = self._queue, []
+            for request in requests:
+                waiting.setdefault(request.run, []).append(request)
             while waiting:
                 self._write(waiting)
         except BaseException as error:
             waiting = {}
-            for ticket in tickets:
-                if not ticket.done:
-                    waiting.setdefault(ticket.run, []).append(ticket)
-                elif ticket.bell is not None:  # an interrupt may have come before its ring
-                    ticket.bell.ring()
+            for request in requests:
+                if not request.done:
+                    waiting.setdefault(request.run, []).append(request)
+                elif request.waiter is not None:  # An interrupt may have come before it was woken.
+                    request.waiter.wake()
             for run in list(waiting):
-                if isinstance(error, Exception) or threading.current_thread().name == "amends":
+                if isinstance(error, Exception) or on_our_thread():
                     self._fail(run, waiting, error)
-                else:  # an interrupt is for this thread's own run; the others' writes are read back and made again
+                else:  # An interrupt is for this thread's own run. The others' writes are read back and made again.
                     run.unsure = True
             with self._lock:
-                self._queue[:0] = [ticket for ticket in tickets if not ticket.done]
+                self._queue[:0] = [request for request in requests if not request.done]
             if not isinstance(error, Exception):
                 raise
 
-    def _write(self, waiting: dict[LiveRun, list[Ticket]]) -> None:
+    def _write(self, waiting: _ByRun) -> None:
         writes: dict[LiveRun, Write] = {}
         # One failed read ends the round, as a failed write does, or each run would wait out an outage in turn.
         found = {run: self._ledger.read(run.id) for run in waiting if run.unsure}
-        for run, tickets in list(waiting.items()):
+        for run, requests in list(waiting.items()):
             try:
                 if run in found:
-                    self._read_back(run, tickets, found[run])
+                    self._read_back(run, requests, found[run])
                 verify = release = False
                 with run.lock:
-                    for ticket in tickets:
-                        verify |= ticket.verify
-                        release |= ticket.release and ticket.seen in (None, run.changes)
+                    for request in requests:
+                        verify |= request.verify
+                        release |= request.release and request.seen in (None, run.changes)
                     write = run.next_write(self._chain, verify, release)
             except Exception as error:
                 self._fail(run, waiting, error)
@@ -118,7 +134,7 @@ class Committer:
             else:
                 writes[run] = write
         answers = self._ledger.write(list(writes.values()), self._now()) if writes else []
-        served: list[Ticket] = []
+        served: list[CommitRequest] = []
         for run, rejected in zip(writes, answers, strict=True):
             with run.lock:
                 run.reject(rejected) if rejected is not None else run.confirm()
@@ -126,15 +142,15 @@ class Committer:
                 served += waiting.pop(run)
         _answer(served)
 
-    def _read_back(self, run: LiveRun, tickets: list[Ticket], stored: Stored | None) -> None:
+    def _read_back(self, run: LiveRun, requests: list[CommitRequest], stored: Stored | None) -> None:
         events = self._chain.open(stored) if stored and stored.records else []
         with run.lock:
             run.reconcile(stored, events)
             if run.halt is None:
-                for ticket in tickets:
-                    ticket.verify = ticket.release = False  # there may be more to do now
+                for request in requests:
+                    request.verify = request.release = False  # There may be more to do now.
 
-    def _fail(self, run: LiveRun, waiting: dict[LiveRun, list[Ticket]], cause: BaseException) -> None:
+    def _fail(self, run: LiveRun, waiting: _ByRun, cause: BaseException) -> None:
         error = cause if isinstance(cause, LedgerError) else LedgerError(f"the ledger failed: {cause!r}")
         if error is not cause:
             error.__cause__ = cause
@@ -144,11 +160,11 @@ class Committer:
         _answer(waiting.pop(run, []), error)
 
 
-def _answer(tickets: list[Ticket], error: LedgerError | None = None) -> None:
-    bells = []
-    for ticket in tickets:
-        ticket.error, ticket.done = error, True
-        if ticket.bell is not None:
-            bells.append(ticket.bell)
-    if bells:
-        ring_all(bells)
+def _answer(requests: list[CommitRequest], error: LedgerError | None = None) -> None:
+    waiters = []
+    for request in requests:
+        request.error, request.done = error, True
+        if request.waiter is not None:
+            waiters.append(request.waiter)
+    if waiters:
+        wake_all(waiters)

@@ -3,43 +3,47 @@
 import asyncio
 import inspect
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
+from copy import copy
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
+from amends.definition.call import DEFAULT_TIMEOUT
 from amends.definition.job import Caller, Job
 from amends.definition.step_job import job_for
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn, Wait
 from amends.errors import AmendsError
-from amends.runtime.clock import Clock
-from amends.runtime.committer import Committer, Ticket
-from amends.runtime.flight import Flight
+from amends.runtime.background import BackgroundCall, contain_exit
+from amends.runtime.clock import Clock, SystemClock
+from amends.runtime.committer import CommitRequest, Committer
 from amends.runtime.live import LiveRun
 from amends.runtime.logs import log
-from amends.runtime.threads import (
-    Bell,
-    LoopBell,
-    Pool,
-    ThreadBell,
-    call_awaiting,
-    finish,
-    on_thread,
-    running_loop,
-    start_task,
-)
+from amends.runtime.pool import Pool, Task
+from amends.runtime.threads import call_awaiting, on_thread, run_sync, running_loop, shielded, start_task
+from amends.runtime.waiting import LoopWaiter, ThreadWaiter, Waiter
 
 T = TypeVar("T")
-_GRACE = 0.05  # real seconds for a call that is just ending, before we go on without it
+_GRACE = 0.05  # A call that is just ending gets this many real seconds, before the run goes on without it.
+_NO_THREAD_PAUSE = 0.1
 
 
 class Driver:
     writes_here: bool
+    moves_runs_together = True
+    enforces_default_timeout = False  # It matters only where a sync function could run on the driver's own thread.
 
     def __init__(self, committer: Committer, pool: Pool, clock: Clock) -> None:
         self.committer, self.pool, self.clock = committer, pool, clock
 
-    def bell(self) -> Bell:
+    def unattended(self) -> Self:
+        """Returns this driver for runs that have no caller, where nobody would notice a call that hangs."""
+        driver = copy(self)
+        driver.enforces_default_timeout = True
+        return driver
+
+    def waiter(self) -> Waiter:
         raise NotImplementedError
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
@@ -57,6 +61,10 @@ class Driver:
     def runs_here(self, job: Job) -> bool:
         raise NotImplementedError
 
+    async def start_on_thread(self, call: BackgroundCall, job: Job, task: Task) -> None:
+        """Returns once a thread has the call, or once the call has been withdrawn for want of one."""
+        raise NotImplementedError
+
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
         raise NotImplementedError
 
@@ -65,7 +73,7 @@ class Driver:
         answer: Any = None
         while True:
             try:
-                while True:  # inside the `try`, so that no interrupt finds a gap between two requests
+                while True:  # This is inside the `try`, so that no interrupt finds a gap between two requests.
                     with run.lock:
                         run.now = self.clock.now()
                         request = resume(answer)
@@ -86,52 +94,58 @@ class Driver:
                     raise
                 resume, answer = procedure.throw, error
 
-    async def commit(self, run: LiveRun, request: Commit) -> None:
-        ticket = Ticket(run, request.verify, request.release, request.seen)
-        self.committer.submit(ticket, here=self.writes_here)
-        if not ticket.done:
-            bell = ticket.bell = self.bell()
-            if not ticket.done:  # it may have been answered before it had a bell
+    async def commit(self, run: LiveRun, commit: Commit) -> None:
+        request = CommitRequest(run, commit.verify, commit.release, commit.seen)
+        self.committer.submit(request, here=self.writes_here)
+        if not request.done:
+            waiter = request.waiter = self.waiter()
+            if not request.done:  # It may have been answered before it had a waiter.
                 try:
-                    await bell.wait()
+                    await waiter.wait()
                 except BaseException:
-                    run.unsure |= request.release  # the lease may be on its way out
+                    run.unsure |= commit.release  # The lease may be on its way out.
                     raise
-        if ticket.error is not None:
-            raise ticket.error
+        if request.error is not None:
+            raise request.error
 
     async def _wait(self, run: LiveRun, request: Wait) -> None:
-        if request.until is None:
+        until, clock = request.until, self.clock
+        if until is None:
             await self.until_change(run, request.seen, None)
             return
-        if run.detached or len(run.busy) > 1:  # a fake clock would jump before they had any chance
-            await self.until_change(run, request.seen, min(_GRACE, max(0.0, request.until - self.clock.now())))
+        if run.detached or len(run.busy) > 1:  # A fake clock would jump before those calls had any chance.
+            await self.until_change(run, request.seen, min(_GRACE, max(0.0, until - clock.now())))
         if run.changes == request.seen:
-            await self.until_change(run, request.seen, self.clock.pause(max(0.0, request.until - self.clock.now())))
+            changed = await self.until_change(run, request.seen, clock.pause(max(0.0, until - clock.now())))
+            if not changed and isinstance(clock, SystemClock):
+                clock.waited_until(until)
 
-    async def until_change(self, run: LiveRun, seen: int, timeout: float | None) -> None:
-        bell = self.bell()
-        ring = bell.ring
+    async def until_change(self, run: LiveRun, seen: int, timeout: float | None) -> bool:
+        """Waits until `run.changes` differs from `seen`. Returns False if the time ran out first."""
+        waiter = self.waiter()
+        wake = waiter.wake
         with run.lock:
             if run.changes != seen:
-                return
-            run.waiters.append(ring)
+                return True
+            run.waiters.append(wake)
         try:
-            await bell.wait(timeout)
+            return await waiter.wait(timeout)
         finally:
             with run.lock:
-                if ring in run.waiters:
-                    run.waiters.remove(ring)
+                if wake in run.waiters:
+                    run.waiters.remove(wake)
 
     async def invoke(self, run: LiveRun, request: Invoke) -> Reply:
         job = job_for(run.bindings, request, run)
         if not job.runs_user_code or self.runs_here(job):
             reply = await self.perform(run, job, partial(self._call_blocking, run, job.timeout))
+            if reply.exception is not None:
+                contain_exit(reply)
         else:
-            reply = await self._fly(run, job)
-        error = reply.exception
-        if error is None:
+            reply = await self._call_in_background(run, job)
+        if reply.exception is None:
             return reply
+        error = reply.exception
         if not isinstance(error, Exception | asyncio.CancelledError):
             if request.late is not None:
                 with run.lock:
@@ -145,25 +159,34 @@ class Driver:
     def perform(self, run: LiveRun, job: Job, caller: Caller) -> Coroutine[Any, Any, Reply]:
         return _traced(run, job, caller) if run.span and job.request.hook == "attempt" else job.run(caller)
 
-    async def _fly(self, run: LiveRun, job: Job) -> Reply:
-        """Runs a job elsewhere, and waits for it no longer than its timeout."""
-        flight = Flight(run, job, self.bell(), self.committer)
+    async def _call_in_background(self, run: LiveRun, job: Job) -> Reply:
+        """Runs a job on another thread or task, and waits for it no longer than its timeout."""
+        call = BackgroundCall(run, job, self.waiter(), self.committer)
         try:
             if job.is_async:
-                flight.start_on(self.loop_for(run), partial(self.perform, run, job, partial(call_awaiting, self.pool)))
+                call.start_on(self.loop_for(run), partial(self.perform, run, job, partial(call_awaiting, self.pool)))
             else:
                 work = partial(self.perform, run, job, partial(self._call_blocking, run, job.timeout))
-                self.pool.submit(partial(copy_context().run, flight.perform_here, work))
-            await flight.bell.wait(job.timeout)
-            if flight.reply is None and job.is_async:
-                flight.bell = self.bell()
-                flight.expire()
-                if flight.reply is None:
-                    await flight.bell.wait(_GRACE)
+                await self.start_on_thread(call, job, partial(call.run_here, copy_context(), work))
+            if call.reply is None:
+                await call.waiter.wait(job.timeout)
+            if call.reply is None and job.is_async:
+                call.waiter = self.waiter()
+                call.expire()
+                if call.reply is None:
+                    await call.waiter.wait(_GRACE)
+            return call.reply or call.detach(interrupted=False) or job.timed_out(still_running=True)
         except BaseException:
-            flight.detach(interrupted=True)
+            call.detach(interrupted=True)
             raise
-        return flight.reply or flight.detach(interrupted=False) or job.timed_out(still_running=True)
+
+    def _own_loop(self) -> asyncio.AbstractEventLoop:
+        """Returns the orchestrator's loop, waiting for as long as the system has no thread to run it on."""
+        while True:
+            try:
+                return self.pool.loop()
+            except RuntimeError:
+                time.sleep(_NO_THREAD_PAUSE)
 
     async def _call_blocking(
         self, run: LiveRun, timeout: float | None, function: Callable[[], Any], is_async: bool
@@ -179,15 +202,17 @@ class Driver:
 
 
 class SyncDriver(Driver):
-    """Its coroutines never suspend, so `finish` runs them."""
+    """Its coroutines never suspend, so `run_sync` runs them. It does itself whatever it can get no thread for."""
 
     writes_here = True
 
-    def bell(self) -> Bell:
-        return ThreadBell()
+    def waiter(self) -> Waiter:
+        return ThreadWaiter()
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
-        self.pool.submit(partial(copy_context().run, finish, work))
+        task: Task = partial(copy_context().run, run_sync, work)
+        if not self.pool.try_submit(task):
+            task()
 
     async def blocking(self, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
         return work()
@@ -196,19 +221,23 @@ class SyncDriver(Driver):
         await work
 
     def runs_here(self, job: Job) -> bool:
-        return not (job.is_async or job.has_own_timeout)
+        return not (job.is_async or job.has_own_timeout or (self.enforces_default_timeout and job.timeout is not None))
+
+    async def start_on_thread(self, call: BackgroundCall, job: Job, task: Task) -> None:
+        if not self.pool.try_submit(task):
+            task()
 
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
         home = run.loop
-        return home if home and home.is_running() and home is not running_loop() else self.pool.loop()
+        return home if home and home.is_running() and home is not running_loop() else self._own_loop()
 
-    async def until_change(self, run: LiveRun, seen: int, timeout: float | None) -> None:
+    async def until_change(self, run: LiveRun, seen: int, timeout: float | None) -> bool:
         if timeout is None and run.changes == seen and running_loop() in run.callers:
             raise AmendsError(
                 f"run {run.id!r} must wait for an async call, but this sync code is blocking that call's event loop;"
                 " use `async with`, and call sync tools from a thread"
             )
-        await super().until_change(run, seen, timeout)
+        return await super().until_change(run, seen, timeout)
 
 
 class AsyncDriver(Driver):
@@ -216,24 +245,37 @@ class AsyncDriver(Driver):
 
     writes_here = False
 
-    def bell(self) -> Bell:
-        return LoopBell(asyncio.get_running_loop())
+    def waiter(self) -> Waiter:
+        return LoopWaiter(asyncio.get_running_loop())
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
         start_task(asyncio.get_running_loop(), work)
 
     async def blocking(self, work: Callable[[], T], abandon: Callable[[T], object] | None = None) -> T:
-        return await on_thread(self.pool, work, abandon)
+        return await on_thread(self.pool, work, "read", abandon)
 
     async def shielded(self, work: Coroutine[Any, Any, object]) -> None:
-        await asyncio.shield(start_task(asyncio.get_running_loop(), work))
+        await shielded(work)
 
     def runs_here(self, job: Job) -> bool:
         return False
 
+    async def start_on_thread(self, call: BackgroundCall, job: Job, task: Task) -> None:
+        """An attempt's deadline is already recorded, so waiting for a thread may use up only part of its timeout.
+
+        After a third, the call gets a thread beyond the pool's bound. If the system has given none by half, the attempt
+        is withdrawn, and the run makes another.
+        """
+        timeout = job.timeout or DEFAULT_TIMEOUT
+        if self.pool.submit(task, "call") or await call.until_begun(self.waiter(), timeout / 3):
+            return
+        self.pool.submit(task)
+        if not await call.until_begun(self.waiter(), None if job.request.late is None else timeout / 6):
+            call.withdraw()
+
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
         home = run.loop
-        return running_loop() or (home if home and home.is_running() else self.pool.loop())
+        return running_loop() or (home if home and home.is_running() else self._own_loop())
 
 
 async def _traced(run: LiveRun, job: Job, caller: Caller) -> Reply:
@@ -248,5 +290,5 @@ async def _within(awaitable: Awaitable[Any], timeout: float | None) -> tuple[boo
     try:
         async with asyncio.timeout(timeout):
             return False, await awaitable
-    except BaseException as error:  # an interrupt raised here is the waiting thread's, and must not stop this loop
+    except BaseException as error:  # An interrupt raised here is the waiting thread's, and must not stop this loop.
         return True, error

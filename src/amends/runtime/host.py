@@ -1,7 +1,6 @@
-"""Taking hold of runs and letting go of them: what `run`, scopes, recovery and decisions all stand on."""
+"""Taking ownership of runs and releasing them, which `run`, scopes, recovery and decisions all rely on."""
 
 import asyncio
-import logging
 import os
 import threading
 import weakref
@@ -22,26 +21,30 @@ from amends.engine.requests import Commit, Procedure
 from amends.engine.run import Settings
 from amends.errors import LedgerError, RunBusy, RunClosed, RunNotFound
 from amends.ledger.chain import Chain
-from amends.ledger.protocol import PRUNED, Ledger, Stored
+from amends.ledger.protocol import PRUNED, Ledger, Stored, Summary
 from amends.report.build import build_report
 from amends.report.model import Report
 from amends.report.todo import describe_worker
-from amends.runtime.clock import Clock
+from amends.runtime.clock import Clock, monotonic
 from amends.runtime.committer import Committer
 from amends.runtime.driver import AsyncDriver, Driver, SyncDriver
 from amends.runtime.leases import Leases
 from amends.runtime.live import LiveRun
-from amends.runtime.logs import log
+from amends.runtime.pool import Pool
 from amends.runtime.registry import Registry, added_gates
-from amends.runtime.threads import Pool, finish, running_loop
+from amends.runtime.releases import PendingReleases
+from amends.runtime.threads import run_sync, running_loop
 from amends.runtime.tracing import Tracer
 
 INTERRUPTS = (KeyboardInterrupt, asyncio.CancelledError)
-_WATCH_EVERY = 1.0  # real seconds between looks at the ledger, while only an overdue call keeps a run here
-_hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
+_WATCH_EVERY = 1.0  # The real seconds between looks at the ledger, while only an overdue call keeps a run here.
+_DETACH_WAIT = 5.0  # The most real seconds that a caller who detaches waits for the calls in flight.
+_managers: "weakref.WeakSet[RunManager]" = weakref.WeakSet()
 
 
-class Host:
+class RunManager:
+    """Keeps the runs that one orchestrator owns, from their creation or claim to their release."""
+
     sync_driver: type[SyncDriver] = SyncDriver
     async_driver: type[AsyncDriver] = AsyncDriver
 
@@ -60,15 +63,20 @@ class Host:
         self.observers, self.chain, self.clock, self.tracer = observers, chain, clock, tracer
         self.closed = False
         self.start_threads()
-        _hosts.add(self)
+        _managers.add(self)
 
     def start_threads(self) -> None:
-        self.pool = Pool()
-        self.leases = Leases(self.ledger, self.pool, self.settings.lease, self.clock.now)
-        committer = Committer(self.ledger, self.chain, self.pool, self.clock.now)
-        self.sync = self.sync_driver(committer, self.pool, self.clock)
-        self.aio = self.async_driver(committer, self.pool, self.clock)
-        self.workers: list[Callable[[], None]] = []  # wakes each `work` loop
+        pool = Pool()
+        self.assemble(pool, Leases(self.ledger, pool, self.settings.lease, self.clock))
+
+    def assemble(self, pool: Pool, leases: Leases) -> None:
+        self.pool, self.leases = pool, leases
+        committer = Committer(self.ledger, self.chain, pool, self.clock.now)
+        self.sync = self.sync_driver(committer, pool, self.clock)
+        self.aio = self.async_driver(committer, pool, self.clock)
+        self.releases = PendingReleases(committer, pool, self._forget)
+        self.workers: list[Callable[[], None]] = []  # Each wakes one `work` loop.
+        self._watchers: dict[LiveRun, object] = {}
 
     def check_open(self) -> None:
         if self.closed:
@@ -90,7 +98,7 @@ class Host:
         return build_report(agenda, self.clock.now(), self.ledger.location, obstacle)
 
     def create(self, run_id: str, saga: Saga | None, owned: bool, /, **start: Any) -> LiveRun:
-        """A new run, of which the ledger hears with its first commit."""
+        """Makes a new run. The ledger hears of it with its first commit."""
         self.check_open()
         span = self.tracer.begin(run_id, start.get("saga"), None) if self.tracer else None
         started = ev.Started(
@@ -106,11 +114,16 @@ class Host:
 
     def claim(self, stored: Stored, state: RunState) -> LiveRun:
         """Takes a run from nobody, from an owner that is dead, or from one whose lease has run out."""
-        run_id, former = state.id, stored.summary.owner
-        owner = self.leases.new_owner()
+        self.releases.flush()
+        run_id, former, leases = state.id, stored.summary.owner, self.leases
+        dead = former if former and leases.is_dead(former) else None
+        if former and not dead and not self.has_live_owner(stored.summary):
+            leases.allow_renewal(former)
+        owner, now = leases.new_owner(), self.clock.now()
         try:
-            dead = former if former and self.leases.is_dead(former) else None
-            if not self.ledger.claim(run_id, owner, self.settings.lease, self.clock.now(), dead_owner=dead):
+            leases.held[owner] = None
+            is_ours = former is not None and leases.is_alive(former)
+            if is_ours or not self.ledger.claim(run_id, owner, self.settings.lease, now, dead_owner=dead):
                 by = describe_worker(former) if former else "another caller"
                 raise RunBusy(f"run {run_id!r} is owned by {by}; wait for it, or read its report")
             latest = self.read(run_id)
@@ -121,11 +134,17 @@ class Host:
             run = self.open(state, latest, owner, saga, memory)
             for event in gates:
                 run.emit(event, fact=True)
+            run.span = self.tracer.begin(run_id, state.start.saga, state.start.trace) if self.tracer else None
         except BaseException:
-            self.leases.drop(owner)
+            leases.drop(owner)
             raise
-        run.span = self.tracer.begin(run_id, state.start.saga, state.start.trace) if self.tracer else None
         return run
+
+    def has_live_owner(self, summary: Summary) -> bool:
+        owner, leases = summary.owner, self.leases
+        if owner is None:
+            return False
+        return leases.is_alive(owner) or ((summary.lease_until or 0) > self.clock.now() and not leases.is_dead(owner))
 
     def open(
         self, state: RunState, stored: Stored | None, owner: str | None, saga: Saga | None, memory: Memory
@@ -143,29 +162,49 @@ class Host:
             self.clock.now,
         )
         if owner is not None:
-            self.leases.keep(run)
+            try:
+                self.leases.keep(run)
+            except BaseException:
+                self.leases.drop(owner)
+                raise
         return run
 
     def dead_workers(self, run: LiveRun) -> set[str]:
         running = (run.state.steps[name].call(kind).running for name, kind in run.state.in_flight)
         return {intent.worker for intent in running if intent and self.leases.is_dead(intent.worker)}
 
-    async def hold(self, driver: Driver, run: LiveRun, procedure: Procedure[None], *, caller: bool = False) -> Report:
-        """Drives a run that we own, and lets go of it however that ends. Its `caller`'s interrupt turns it back."""
-        run.driven = True
+    async def run_owned(
+        self, driver: Driver, run: LiveRun, procedure: Procedure[None], *, caller: bool = False, detach: bool = False
+    ) -> Report:
+        """Drives a run that we own, and releases it however that ends.
+
+        If the run has a `caller`, an interrupt turns it back, unless that caller chose to `detach`.
+        """
         try:
+            run.driven = True
             await driver.drive(run, procedure)
             report = run.report() if run.detached else run.last_report()
         except BaseException as error:
-            if caller and isinstance(error, INTERRUPTS) and run.halt in (None, error):
-                await driver.shielded(self.turn_back(driver, run, error))
+            if not (caller and isinstance(error, INTERRUPTS) and run.halt in (None, error)):
+                await self.release(driver, run)
+            elif detach:
+                self._halt(run)
+                await driver.shielded(self.release(driver, run, wait=_DETACH_WAIT))
             else:
-                await self.let_go(driver, run)
+                await driver.shielded(self.turn_back(driver, run, error))
             raise
-        self._retire(run)
+        try:
+            self._retire(run)
+        except BaseException:  # An interrupt must not leave the run held for ever.
+            self._retire(run)
+            raise
         return report
 
+    hold = run_owned
+
     async def turn_back(self, driver: Driver, run: LiveRun, interrupt: BaseException) -> None:
+        """Compensates a run whose caller was interrupted."""
+
         def procedure() -> Procedure[None]:
             cut_off(run, "it was interrupted" if isinstance(interrupt, KeyboardInterrupt) else "it was cancelled")
             for cancel in list(run.cancels.values()):
@@ -174,11 +213,11 @@ class Host:
 
         with run.lock:
             run.halt = None if run.halt is interrupt else run.halt
-            run.unsure |= isinstance(interrupt, KeyboardInterrupt)  # it may have struck halfway through an event
+            run.unsure |= isinstance(interrupt, KeyboardInterrupt)  # It may have struck halfway through an event.
         if run.unsure and not run.released:
             with suppress(Exception):
                 await driver.commit(run, Commit())
-        if run.released and run.worker and not (run.halt or run.state.finished):  # it had just been parked
+        if run.released and run.worker and not (run.halt or run.state.finished):  # It had just been parked.
             with suppress(Exception):
                 again = partial(self.ledger.claim, run.id, run.worker, self.settings.lease, self.clock.now())
                 if await driver.blocking(again):
@@ -187,50 +226,61 @@ class Host:
         if run.released:
             self._retire(run)
             return
-        with suppress(Exception):  # the caller must see its interrupt; recovery finishes whatever is left
-            await self.hold(driver, run, procedure())
+        with suppress(Exception):  # The caller must see its interrupt, and recovery finishes whatever is left.
+            await self.run_owned(driver, run, procedure())
 
-    async def let_go(self, driver: Driver, run: LiveRun) -> None:
-        """Makes no further call, stores what is known, and frees the run for another owner."""
-        with run.lock:
-            run.stop(RunClosed(f"run {run.id!r} was let go by this process; recovery takes it from here"))
-            quiet = not (run.busy or run.detached)
+    async def release(self, driver: Driver, run: LiveRun, wait: float = 0.0) -> None:
+        """Makes no further call, stores what is known, and frees the run for another owner.
+
+        Calls in flight get `wait` real seconds to end. After that, the run is released in the background when they do.
+        """
+        quiet, until = False, monotonic() + wait
         try:
+            self._halt(run)
+            while True:
+                with run.lock:
+                    quiet, seen = not (run.busy or run.detached), run.changes
+                if quiet or (left := until - monotonic()) <= 0 or not await driver.until_change(run, seen, left):
+                    break
             with suppress(LedgerError):
                 await driver.commit(run, Commit(release=quiet))
         finally:
             self._retire(run, give_up=quiet)
 
+    let_go = release
+
+    def _halt(self, run: LiveRun) -> None:
+        with run.lock:
+            run.stop(RunClosed(f"run {run.id!r} was let go by this process; recovery takes it from here"))
+
     def _retire(self, run: LiveRun, give_up: bool = False) -> None:
-        with run.lock:  # an outcome may have come during a former owner's last write
-            done = not (run.busy or run.detached) and (not run.pending if run.released else give_up)
-        if done:
-            self._forget(run)
-        else:
+        """Forgets a run, or hands it to the background if a call is still running or an outcome is not yet stored."""
+        with run.lock:
+            has_more = run.busy or run.detached or (run.pending and run.stored_seq)
             run.driven = True
-            self.pool.submit(lambda: finish(self._watch(run)))
+        if not has_more and (run.released or give_up):
+            self._forget(run)
+        elif run.released or run.halt is not None:
+            self.releases.add(run)
+        else:
+            self.pool.submit(lambda: run_sync(self._watch(run)))
 
     async def _watch(self, run: LiveRun) -> None:
-        """Keeps a run while a call of it is still running, to record and act on the outcome whenever it comes."""
+        """Drives a run while a call of it is overdue, to act on that call's outcome whenever it comes."""
+        driver = self.sync.unattended()
+        if self._watchers.setdefault(run, driver) is not driver:  # An interrupt can start a second watcher.
+            return
         try:
-            while True:
+            while run.halt is None and not run.released:
                 seen = run.changes
-                if run.halt is None and not run.released:
-                    try:
-                        await self.sync.drive(run, drive(run))
-                    except BaseException as error:
-                        with run.lock:
-                            run.stop(error)
-                with run.lock:
-                    quiet = not (run.busy or run.detached) and (run.released or run.halt is not None)
-                if quiet:
-                    await self.sync.commit(run, Commit(release=True))
-                    return
-                await self.sync.until_change(run, seen, _WATCH_EVERY)
-        except LedgerError:
-            log(logging.ERROR, "a late outcome could not be stored", run_id=run.id)
+                await driver.drive(run, drive(run))
+                await driver.until_change(run, seen, _WATCH_EVERY)
+        except BaseException as error:
+            with run.lock:
+                run.stop(error)
         finally:
-            self._forget(run)
+            del self._watchers[run]
+            self._retire(run)
 
     def _forget(self, run: LiveRun) -> None:
         if run.stored_seq:
@@ -256,11 +306,12 @@ class Host:
                 run.stop(RunClosed(f"the orchestrator was closed, and let go of run {run.id!r}"))
                 driven, run.driven = run.driven, True
             if not driven:
-                finish(self.let_go(self.sync, run))
+                run_sync(self.release(self.sync, run))
+        self.releases.flush()
         self._close_if_idle()
 
     def _close_if_idle(self) -> None:
-        """A call that is still running keeps the ledger open, so that its outcome is not lost."""
+        """Closes the ledger, unless a call is still running or an outcome is still to be stored."""
         if not self.leases.held:
             self.leases.close()
             self.pool.close()
@@ -268,13 +319,16 @@ class Host:
                 self.ledger.close()
 
 
+Host = RunManager
+
+
 def _after_fork() -> None:
-    """A child has none of its parent's threads, and must not act on its parent's runs."""
-    for host in list(_hosts):
-        for run in host.leases.runs():
+    """Gives a child threads of its own, and keeps it from acting on its parent's runs."""
+    for manager in list(_managers):
+        for run in manager.leases.runs():
             run.lock, run.released, run.pending = threading.Lock(), True, []
             run.halt = RunClosed(f"run {run.id!r} belongs to the process that this one was forked from")
-        host.start_threads()
+        manager.start_threads()
 
 
 if hasattr(os, "register_at_fork"):

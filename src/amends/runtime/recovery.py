@@ -1,31 +1,37 @@
 """Moving runs that have no live owner: once, or until stopped."""
 
+import asyncio
 import logging
-import time
+import threading
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from amends.core.agenda import Agenda
 from amends.core.rules import PATIENCE, REASK_AFTER
 from amends.core.verdicts import due, unanswered_lookups, unnoticed
+from amends.definition.function import is_async
 from amends.engine.drive import cut_off, drive, take_over
 from amends.engine.requests import Procedure
 from amends.errors import LedgerCorrupt, LedgerError, RunBusy, RunClosed, RunNotFound
 from amends.ledger.protocol import Summary
 from amends.report.model import Report, Todo
+from amends.runtime.clock import monotonic
 from amends.runtime.driver import Driver
-from amends.runtime.host import Host
+from amends.runtime.host import RunManager
 from amends.runtime.live import LiveRun
 from amends.runtime.logs import log
 from amends.runtime.sagas import abandon
-from amends.runtime.threads import Bell, running_loop
+from amends.runtime.threads import running_loop
 
-_POLL = 0.2  # real seconds between a worker's looks at the ledger
+_POLL = 0.2  # The real seconds between a worker's looks at the ledger.
 _PAUSE_PER_IDLE_RUN = 0.0003
 _LONGEST_POLL = 5.0
-_RETRY_BLOCKED = 30.0  # real seconds before a worker tries a run again that it could not move
+_RETRY_BLOCKED = 30.0  # The real seconds before a worker tries a run again that it could not move.
 _RETRY_ERROR = 1.0
+_RECOVER_AT_ONCE = 32
+_STALLED_AFTER = 1.0  # If none of those runs ends for this many real seconds, `recover` takes as many again.
 
 
 class Stop(Protocol):
@@ -33,7 +39,7 @@ class Stop(Protocol):
 
 
 def unreadable(summary: Summary, error: Exception) -> Report:
-    """The report of a run whose events cannot be trusted, from its row in the index."""
+    """Reports on a run whose events cannot be trusted, from its row in the index."""
     fix = " Nothing is done with it; restore the ledger from a backup." if isinstance(error, LedgerCorrupt) else ""
     return Report(
         run_id=summary.run_id,
@@ -46,38 +52,34 @@ def unreadable(summary: Summary, error: Exception) -> Report:
     )
 
 
-def _has_live_owner(host: Host, summary: Summary) -> bool:
-    owner = summary.owner
-    return owner is not None and (summary.lease_until or 0) > host.clock.now() and not host.leases.is_dead(owner)
+def _candidates(manager: RunManager, within: float) -> list[Summary]:
+    manager.check_open()
+    manager.releases.flush()
+    found = manager.ledger.due(manager.clock.now() + within, notices=manager.settings.has_on_attention)
+    return [summary for summary in found if not manager.has_live_owner(summary)]
 
 
-def _candidates(host: Host, within: float) -> list[Summary]:
-    host.check_open()
-    found = host.ledger.due(host.clock.now() + within, notices=host.settings.has_on_attention)
-    return [summary for summary in found if not _has_live_owner(host, summary)]
-
-
-def _take(host: Host, run_id: str, ask_again: bool) -> LiveRun | Report | None:
-    """The run, claimed; or a report of why it cannot be moved; or None if it has an owner or nothing to do."""
+def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report | None:
+    """Claims a run. Returns a report if it cannot be moved, and None if it has an owner or nothing to do."""
     try:
-        stored = host.read(run_id)
-        if _has_live_owner(host, stored.summary):
+        stored = manager.read(run_id)
+        if manager.has_live_owner(stored.summary):
             return None
         try:
-            state = host.state_of(stored)
+            state = manager.state_of(stored)
         except Exception as error:
             log(logging.ERROR, "run cannot be read", run_id=run_id, error=type(error).__name__)
             return unreadable(stored.summary, error)
         agenda = Agenda(state)
         time = due(agenda)
-        wanted = stored.summary.owner or agenda.current().moving or (time is not None and time <= host.clock.now())
-        notice = host.settings.has_on_attention and unnoticed(agenda)
+        wanted = stored.summary.owner or agenda.current().moving or (time is not None and time <= manager.clock.now())
+        notice = manager.settings.has_on_attention and unnoticed(agenda)
         if not (wanted or notice or (ask_again and unanswered_lookups(agenda))):
             return None
-        if obstacle := host.registry.obstacle(state, host.registry.memory_of(state)):
+        if obstacle := manager.registry.obstacle(state, manager.registry.memory_of(state)):
             log(logging.WARNING, "run lacks its definition", run_id=run_id)
-            return host.report(agenda, obstacle)
-        return host.claim(stored, state)
+            return manager.report(agenda, obstacle)
+        return manager.claim(stored, state)
     except (RunBusy, RunNotFound):
         return None
 
@@ -89,36 +91,135 @@ def _recovery(run: LiveRun, dead: set[str], patience: float, ask_again: bool) ->
     yield from drive(run, patience, ask_again=ask_again)
 
 
-async def _move(host: Host, driver: Driver, run: LiveRun, patience: float, ask_again: bool) -> Report | None:
-    run.loop = running_loop()
-    try:
-        return await host.hold(driver, run, _recovery(run, host.dead_workers(run), patience, ask_again))
-    except (RunBusy, RunClosed):
-        return None
+class _Mover:
+    """Moves runs side by side, each on a thread or task of its own."""
+
+    def __init__(self, manager: RunManager, driver: Driver) -> None:
+        self.manager, self.driver = manager, driver.unattended()
+        self.observers = manager.observers
+        self.active: dict[str, LiveRun | None] = {}  # The value is None while the run is being claimed.
+        self.error: BaseException | None = None  # It is raised once the other runs have been released.
+        self.leaving = False
+        self.waiter = driver.waiter()
+
+    @property
+    def stopping(self) -> bool:
+        return self.leaving or self.manager.closed
+
+    async def move(self, run_id: str, patience: float, ask_again: bool) -> tuple[Report | None, bool]:
+        """Returns the run's report, unless it has an owner or nothing to do, and whether the run could be claimed."""
+        manager = self.manager
+        run = await self.driver.blocking(partial(_take, manager, run_id, ask_again), partial(abandon, manager))
+        if not isinstance(run, LiveRun):
+            return run, False
+        try:
+            self.active[run_id] = run
+            run.loop, run.bindings.observers = running_loop(), self.observers
+            if self.stopping:
+                _halt(run)
+            procedure = _recovery(run, manager.dead_workers(run), patience, ask_again)
+            return await manager.run_owned(self.driver, run, procedure), True
+        except (RunBusy, RunClosed):
+            return None, True
+        finally:
+            if not run.driven:  # An interrupt came before anything would release it.
+                await manager.release(self.driver, run)
+
+    async def until_fewer_than(self, most: int, timeout: float) -> bool:
+        """Waits once for a run to end, unless fewer than `most` are active. Returns False if the time ran out."""
+        waiter = self.waiter = self.driver.waiter()
+        return len(self.active) < most or await waiter.wait(timeout)
+
+    async def until_idle(self) -> None:
+        while self.active:
+            await self.until_fewer_than(1, _POLL)
+        if self.error is not None:
+            raise self.error
+
+    def leave(self) -> None:
+        """Lets the calls in flight end, and makes no further one."""
+        self.leaving = True
+        for run in list(self.active.values()):
+            if run is not None:
+                _halt(run)
 
 
-async def recover(host: Host, driver: Driver) -> list[Report]:
-    """The first pass never waits, so that the short waits of many runs pass together."""
-    reports: dict[str, Report] = {}
-    summaries = await driver.blocking(partial(_candidates, host, REASK_AFTER))
-    for patience in (0.0, PATIENCE):
-        unfinished = []
+def _halt(run: LiveRun) -> None:
+    with run.lock:
+        run.stop(RunClosed(f"the worker stopped, and let go of run {run.id!r}"))
+
+
+async def recover(manager: RunManager, driver: Driver) -> list[Report]:
+    return await _Recovery(manager, driver).recover()
+
+
+class _Recovery(_Mover):
+    def __init__(self, manager: RunManager, driver: Driver) -> None:
+        super().__init__(manager, driver)
+        self.reports: dict[str, Report] = {}
+        self.unfinished: set[str] = set()
+        if "approver" in manager.observers:
+            self.observers = {**manager.observers, "approver": _one_at_a_time(manager.observers["approver"])}
+
+    async def recover(self) -> list[Report]:
+        """The first pass never waits, so that the short waits of many runs pass together."""
+        summaries = await self.driver.blocking(partial(_candidates, self.manager, REASK_AFTER))
+        try:
+            await self._move_all(summaries, 0.0)
+            await self._move_all([each for each in summaries if each.run_id in self.unfinished], PATIENCE)
+        finally:
+            self.leave()
+        return [self.reports[each.run_id] for each in summaries if each.run_id in self.reports]
+
+    async def _move_all(self, summaries: list[Summary], patience: float) -> None:
+        most = _RECOVER_AT_ONCE
         for summary in summaries:
-            run_id, first = summary.run_id, not patience
-            try:
-                found = await driver.blocking(partial(_take, host, run_id, first), partial(abandon, host))
-                report = await _move(host, driver, found, patience, first) if isinstance(found, LiveRun) else found
-            except Exception as error:
-                if isinstance(error, LedgerError) and not isinstance(error, LedgerCorrupt):
-                    raise  # the store itself is in trouble, not this run
-                log(logging.ERROR, "run could not be moved", run_id=run_id, error=type(error).__name__)
-                found = report = unreadable(summary, error)
+            while len(self.active) >= most:
+                if not await self.until_fewer_than(most, _STALLED_AFTER):
+                    most += _RECOVER_AT_ONCE
+            if self.leaving:
+                break
+            self.active[summary.run_id] = None
+            if len(summaries) > 1 and self.driver.moves_runs_together:
+                self.driver.spawn(self._move_one(summary, patience))
+            else:
+                await self._move_one(summary, patience)
+        await self.until_idle()
+
+    async def _move_one(self, summary: Summary, patience: float) -> None:
+        run_id = summary.run_id
+        try:
+            report, claimed = await self.move(run_id, patience, ask_again=not patience)
             if report is not None:
-                reports[run_id] = report
-                if isinstance(found, LiveRun) and report.status in ("running", "compensating"):
-                    unfinished.append(summary)
-        summaries = unfinished
-    return list(reports.values())
+                self.reports[run_id] = report
+                if claimed and report.status in ("running", "compensating"):
+                    self.unfinished.add(run_id)
+        except BaseException as error:
+            is_the_stores = isinstance(error, LedgerError) and not isinstance(error, LedgerCorrupt)
+            if is_the_stores or not isinstance(error, Exception):
+                self.error = self.error or error
+                self.leave()
+            else:
+                log(logging.ERROR, "run could not be moved", run_id=run_id, error=type(error).__name__)
+                self.reports[run_id] = unreadable(summary, error)
+        finally:
+            del self.active[run_id]
+            self.waiter.wake()
+
+
+def _one_at_a_time(approver: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Keeps the questions of several runs apart, because the approver may be a person at one prompt."""
+    lock, async_lock = threading.Lock(), asyncio.Lock()
+
+    def ask(approval: Any) -> Any:
+        with lock:
+            return approver(approval)
+
+    async def aask(approval: Any) -> Any:
+        async with async_lock:
+            return await approver(approval)
+
+    return aask if is_async(approver) else ask
 
 
 class _Rest(NamedTuple):
@@ -129,59 +230,40 @@ class _Rest(NamedTuple):
     clock: float
 
 
-class Worker:
-    def __init__(self, host: Host, driver: Driver, stop: Stop | None, concurrency: int) -> None:
-        self.host, self.driver, self.stop, self.concurrency = host, driver, stop, concurrency
-        self.active: dict[str, LiveRun | None] = {}
+class Worker(_Mover):
+    def __init__(self, manager: RunManager, driver: Driver, stop: Stop | None, concurrency: int) -> None:
+        super().__init__(manager, driver)
+        self.stop, self.concurrency = stop, concurrency
         self.resting: dict[str, _Rest] = {}
-        self.signal: BaseException | None = None
-        self.leaving = False
         self.next_look = 0.0
-        self.bell: Bell = driver.bell()
 
     def wake(self) -> None:
         self.next_look = 0.0
-        self.bell.ring()
+        self.waiter.wake()
 
     @property
     def stopping(self) -> bool:
-        return self.leaving or self.host.closed or (self.stop is not None and self.stop.is_set())
+        return super().stopping or (self.stop is not None and self.stop.is_set())
 
     async def work(self) -> None:
-        host = self.host
-        host.check_open()
-        unwatch = await self.driver.blocking(partial(host.ledger.watch, self.wake), lambda unwatch: unwatch())
-        host.workers.append(self.wake)
+        manager = self.manager
+        manager.check_open()
+        unwatch = await self.driver.blocking(partial(manager.ledger.watch, self.wake), lambda unwatch: unwatch())
+        manager.workers.append(self.wake)
         try:
             while not self.stopping:
-                bell = self.bell = self.driver.bell()
-                if time.monotonic() < self.next_look or not await self._start_what_is_due():
-                    await bell.wait(_POLL)
+                waiter = self.waiter = self.driver.waiter()
+                if monotonic() < self.next_look or not await self._start_what_is_due():
+                    await waiter.wait(_POLL)
         finally:
-            self.leaving = True
-            host.workers.remove(self.wake)
+            self.leave()
+            manager.workers.remove(self.wake)
             unwatch()
-            for run in list(self.active.values()):
-                if run is not None:
-                    self._halt(run)
-        await self._until_fewer_than(1)
-        if self.signal is not None:
-            raise self.signal
-
-    def _halt(self, run: LiveRun) -> None:
-        with run.lock:
-            run.stop(RunClosed(f"the worker stopped, and let go of run {run.id!r}"))
-
-    async def _until_fewer_than(self, most: int) -> None:
-        while True:
-            self.bell = self.driver.bell()
-            if len(self.active) < most or (self.stopping and not self.leaving):
-                return
-            await self.bell.wait(_POLL)
+        await self.until_idle()
 
     async def _start_what_is_due(self) -> bool:
         try:
-            summaries = await self.driver.blocking(partial(_candidates, self.host, PATIENCE))
+            summaries = await self.driver.blocking(partial(_candidates, self.manager, PATIENCE))
         except LedgerError as error:
             log(logging.ERROR, "the ledger cannot be read", error=type(error).__name__)
             return False
@@ -189,14 +271,15 @@ class Worker:
         for run_id in [run_id for run_id in list(self.resting) if run_id not in listed]:
             self.resting.pop(run_id, None)
         wanted = [summary for summary in summaries if summary.run_id not in self.active and not self._rests(summary)]
-        if not wanted:  # a pile of runs that this worker cannot move is not worth listing five times a second
-            self.next_look = time.monotonic() + min(len(summaries) * _PAUSE_PER_IDLE_RUN, _LONGEST_POLL)
+        if not wanted:  # A pile of runs that this worker cannot move is not worth listing five times a second.
+            self.next_look = monotonic() + min(len(summaries) * _PAUSE_PER_IDLE_RUN, _LONGEST_POLL)
         for summary in wanted:
-            await self._until_fewer_than(self.concurrency)
+            while len(self.active) >= self.concurrency and not self.stopping:
+                await self.until_fewer_than(self.concurrency, _POLL)
             if self.stopping:
                 break
             self.active[summary.run_id] = None
-            self.driver.spawn(self._move(summary))
+            self.driver.spawn(self._move_one(summary))
         return bool(wanted)
 
     def _rests(self, summary: Summary) -> bool:
@@ -204,33 +287,28 @@ class Worker:
         return (
             rest is not None
             and rest.seq == summary.seq
-            and time.monotonic() < rest.real
-            and self.host.clock.now() < rest.clock
+            and monotonic() < rest.real
+            and self.manager.clock.now() < rest.clock
         )
 
-    async def _move(self, summary: Summary) -> None:
-        host, run_id = self.host, summary.run_id
+    async def _move_one(self, summary: Summary) -> None:
+        manager, run_id = self.manager, summary.run_id
         seq, pause, until = summary.seq, _RETRY_BLOCKED, float("inf")
         try:
-            found = await self.driver.blocking(partial(_take, host, run_id, False), partial(abandon, host))
-            if isinstance(found, LiveRun):
-                self.active[run_id] = found
-                if self.stopping:
-                    self._halt(found)
-                found = await _move(host, self.driver, found, PATIENCE, False)
+            found, _ = await self.move(run_id, PATIENCE, ask_again=False)
             if found is None:
                 pause = _RETRY_ERROR
             else:
                 seq = found.revision
             next_due = found.due_at.timestamp() if found and found.due_at else summary.due
-            if next_due is not None and next_due > host.clock.now():
+            if next_due is not None and next_due > manager.clock.now():
                 until = next_due
         except Exception as error:
             log(logging.ERROR, "run could not be moved", run_id=run_id, error=type(error).__name__)
             pause = _RETRY_ERROR
         except BaseException as signal:
-            self.signal, self.leaving = signal, True
+            self.error, self.leaving = signal, True
         finally:
-            self.resting[run_id] = _Rest(seq, time.monotonic() + pause, until)
+            self.resting[run_id] = _Rest(seq, monotonic() + pause, until)
             del self.active[run_id]
             self.wake()

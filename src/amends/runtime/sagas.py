@@ -22,7 +22,7 @@ from amends.runtime.driver import Driver
 from amends.runtime.host import Host
 from amends.runtime.live import AlreadyStarted, LiveRun
 from amends.runtime.registry import saga_obstacle
-from amends.runtime.threads import finish, running_loop
+from amends.runtime.threads import run_sync, running_loop
 
 
 def run_id_or_new(run_id: str | None, now: float) -> str:
@@ -120,22 +120,22 @@ class SagaCall(Submission):
             self.may_exist = True
         return self.run_id
 
-    async def run(self, driver: Driver, check: bool) -> Report:
+    async def run(self, driver: Driver, check: bool, detach: bool = False) -> Report:
         host = self.host
         found = await driver.blocking(self._take, partial(abandon, host)) if self.may_exist else None
         if isinstance(found, Report):
             return checked(found, None) if check else found
-        if found is None:
-            run = self._create(owned=True)
-            procedure = drive(run)
-        else:
-            run, found.loop = found, running_loop()
-            procedure = resume(run, host.dead_workers(run))
+        run = found or self._create(owned=True)
         try:
-            report = await host.hold(driver, run, procedure, caller=True)
-        except AlreadyStarted:  # another caller created it just now
+            run.loop = running_loop()
+            procedure = drive(run) if found is None else resume(run, host.dead_workers(run))
+            report = await host.run_owned(driver, run, procedure, caller=True, detach=detach)
+        except AlreadyStarted:  # Another caller created it just now.
             self.may_exist = True
-            return await self.run(driver, check)
+            return await self.run(driver, check, detach)
+        finally:
+            if not run.driven:  # An interrupt came before anything would release it.
+                await host.release(driver, run)
         try:
             for name in run.agenda.paused:
                 if (reply := run.replies.get(name)) and reply.exception and not isinstance(reply.exception, Paused):
@@ -181,7 +181,7 @@ class SagaCall(Submission):
 def abandon(host: Host, taken: object) -> None:
     """For a run that was claimed just as its caller was cancelled."""
     if isinstance(taken, LiveRun):
-        finish(host.let_go(host.sync, taken))
+        run_sync(host.release(host.sync, taken))
 
 
 def resume(run: Run, dead: set[str]) -> Procedure[None]:

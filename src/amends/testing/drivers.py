@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Generator
 from functools import partial
 from heapq import heappop, heappush
 from types import coroutine
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from amends.definition.job import Caller, Job
 from amends.engine.requests import Invoke, Reply, Wait
@@ -40,12 +40,16 @@ class ExploredAsync(_Explored, AsyncDriver):
 class ExploredSync(_Explored, SyncDriver):
     """A branch runs only while its saga waits for it, and gives way before each attempt, so that attempts overlap."""
 
+    moves_runs_together = False
     _in_branch = False
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self._branches: list[tuple[float, int, Coroutine[Any, Any, object]]] = []
         self._turns = itertools.count()
+
+    def unattended(self) -> Self:
+        return self
 
     def runs_here(self, job: Job) -> bool:
         return True

@@ -16,7 +16,7 @@ from amends.engine.requests import Reply
 from amends.errors import Failed, LedgerError
 from amends.ledger.protocol import Ledger, Rejected, Stored, Write
 from amends.report.model import Approval
-from amends.runtime.host import Host
+from amends.runtime.host import RunManager
 from amends.runtime.live import LiveRun
 from amends.runtime.orchestrator import Orchestrator
 from amends.testing import schedule as faults
@@ -34,7 +34,7 @@ class Crash(BaseException):
     """Unwinds a process that has died. Nothing that it does on the way reaches the ledger or calls a step."""
 
 
-class _Host(Host):
+class _Host(RunManager):
     sync_driver = ExploredSync
     async_driver = ExploredAsync
 
@@ -87,6 +87,7 @@ class Process(Orchestrator):
             clock=timeline,
         )
         self.timeline, self._schedule, self._errors = timeline, schedule, errors
+        self._host.releases.retries = False  # A process that has crashed keeps no outcome.
         self._jobs = 0
         self._quiet = threading.Condition()
         cast(ExploredSync, self._host.sync).process = cast(ExploredAsync, self._host.aio).process = self

@@ -8,7 +8,8 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from typing import Any
 
-from amends.runtime.threads import Pool, running_loop
+from amends.runtime.pool import Pool
+from amends.runtime.threads import running_loop
 from amends.testing.clock import FakeClock
 
 

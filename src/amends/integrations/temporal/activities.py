@@ -31,8 +31,9 @@ from amends.integrations.temporal.reports import report_of
 from amends.report.model import Report
 from amends.report.subjects import subject_of
 from amends.runtime.logs import log
+from amends.runtime.pool import Pool
 from amends.runtime.registry import Registry, added_gates, saga_obstacle
-from amends.runtime.threads import Pool, call_awaiting
+from amends.runtime.threads import call_awaiting
 
 _GRACE = 0.05  # seconds for a cancelled call to end, before it counts as overdue
 _MOST_REMEMBERED = 256  # runs; a worker never hears that one has finished

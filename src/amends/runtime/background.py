@@ -1,0 +1,153 @@
+"""A call of a user's function that runs on another thread or task than the one that waits for it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from amends.definition.job import Job
+from amends.engine.requests import Reply
+from amends.runtime.clock import monotonic
+from amends.runtime.committer import CommitRequest, Committer
+from amends.runtime.live import LiveRun
+from amends.runtime.pool import on_our_thread
+from amends.runtime.threads import ExitCalled, run_sync, running_loop
+from amends.runtime.waiting import Waiter, call_later, call_on
+
+_pending: set["BackgroundCall"] = set()  # A loop holds its tasks only weakly.
+
+
+def contain_exit(reply: Reply) -> None:
+    """Makes a `SystemExit` an ordinary error if it came on one of our threads, where only the step can raise it."""
+    if isinstance(reply.exception, SystemExit) and on_our_thread():
+        reply.exception = ExitCalled(reply.exception)
+
+
+class BackgroundCall:
+    """An attempt is recorded when it ends, even if nobody waits for it any more."""
+
+    reply: Reply | None = None
+    begun = False
+    _detached = _timed_out = False
+    _task: asyncio.Task[None] | None = None
+    _loop: asyncio.AbstractEventLoop | None = None
+    _on_begin: Waiter | None = None
+
+    def __init__(self, run: LiveRun, job: Job, waiter: Waiter, committer: Committer) -> None:
+        self._run, self._job, self.waiter, self._committer = run, job, waiter, committer
+        self._cancellable = job.is_async and job.request.hook == "attempt" and job.request.kind == "action"
+        self._created_at = monotonic()
+
+    def _begin(self) -> bool:
+        """Returns False if the call was withdrawn first, or if another thread has begun it."""
+        with self._run.lock:
+            if self.begun or self.reply is not None:
+                return False
+            self.begun = True
+        if self._on_begin is not None:
+            job = self._job
+            if job.request.late is not None and job.timeout is not None:  # The ledger already has its deadline.
+                job.timeout -= int((monotonic() - self._created_at) * 10) / 10
+            self._on_begin.wake()
+        return True
+
+    async def until_begun(self, waiter: Waiter, timeout: float | None) -> bool:
+        """Waits for a thread to take the call from the queue. Returns False if the time ran out first."""
+        self._on_begin = waiter
+        return self.begun or await waiter.wait(timeout)
+
+    def run_here(self, context: Context, work: Callable[[], Coroutine[Any, Any, Reply]]) -> None:
+        if self._begin():
+            self.complete(context.run(run_sync, work()))
+
+    def start_on(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[Reply]]) -> None:
+        self._loop = loop
+        if self._cancellable:
+            self._run.cancels[self._job.request.step] = self.cancel
+        if running_loop() is loop:
+            self._start(loop, work)
+        else:
+            loop.call_soon_threadsafe(self._start, loop, work)
+
+    def _start(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[Reply]]) -> None:
+        self._task = loop.create_task(self._perform(work))
+        if not self._task.done():  # An eager task may be done already.
+            _pending.add(self)
+            self._task.add_done_callback(self._never_began)
+
+    async def _perform(self, work: Callable[[], Awaitable[Reply]]) -> None:
+        if self._task is not None:
+            self._task.remove_done_callback(self._never_began)  # Completing from here saves a turn of the loop.
+        if not self._begin():
+            _pending.discard(self)
+            return
+        reply = await work()
+        if self._timed_out and reply.ending == "unknown" and isinstance(reply.exception, asyncio.CancelledError):
+            reply = self._job.timed_out(still_running=False)
+        if not isinstance(reply.exception, GeneratorExit):  # That means that the interpreter is exiting.
+            self.complete(reply)
+
+    def _never_began(self, task: object) -> None:
+        _pending.discard(self)
+        if self.reply is None:
+            self.complete(Reply("withdrawn", delay=0.0))
+
+    def cancel(self) -> None:
+        if self._loop is not None:
+            call_on(self._loop, lambda: self._task and self._task.cancel())
+
+    def expire(self) -> None:
+        self._timed_out = True
+        self.cancel()
+
+    def complete(self, reply: Reply) -> None:
+        """Hands the reply to the waiter or, if that has left, records it and commits it."""
+        run, request = self._run, self._job.request
+        _pending.discard(self)
+        self._task = None
+        if reply.exception is not None:
+            contain_exit(reply)
+        with run.lock:
+            self.reply = reply
+            if self._cancellable:
+                run.cancels.pop(request.step, None)
+            if self._detached and request.late is not None:
+                run.detached.discard((request.step, request.kind))
+                run.now = run.bindings.now()
+                request.late(reply)
+                run.touch()
+                self._committer.submit(CommitRequest(run))
+        self.waiter.wake()
+
+    def withdraw(self) -> bool:
+        """Makes sure that the call never begins. Returns False if it has begun."""
+        with self._run.lock:
+            if not self.begun:
+                self.reply = Reply("withdrawn", delay=0.0)
+                if self._cancellable:
+                    self._run.cancels.pop(self._job.request.step, None)
+            return not self.begun
+
+    def detach(self, interrupted: bool) -> Reply | None:
+        """Stops waiting for the call. Returns the reply if it came after all."""
+        run, request = self._run, self._job.request
+        if interrupted:
+            self.withdraw()
+        with run.lock:
+            if request.late is None:
+                self.cancel()
+            elif self.reply is None:
+                self._detached = True
+                run.detached.add((request.step, request.kind))
+                self._expire_later()
+            elif interrupted:
+                run.now = run.bindings.now()
+                request.late(self.reply)
+            return self.reply
+
+    def _expire_later(self) -> None:
+        """Sets a timer for an async call's timeout, which its waiter enforced until now."""
+        loop, timeout = self._loop, self._job.timeout
+        if loop is not None and timeout is not None and not self._timed_out:
+            call_on(loop, partial(call_later, loop, self._created_at + timeout - monotonic(), self.expire))

@@ -146,6 +146,7 @@ class Codec:
         """True if a value that is given again equals the one that a run of that format recorded."""
         if recorded == stored:
             return True
+        format = 2 if _has_tags(to_json(recorded)) else format
         with suppress(Unstorable):
             return bool(self.comparable(recorded, format) == self.comparable(stored, format))
         return False

@@ -57,7 +57,7 @@ def check_same_kind(state: RunState, saga: Saga | None, context: Any) -> None:
     found, wanted = (f"saga {name!r}" if name else "a scope" for name in (state.start.saga, saga and saga.name))
     if found != wanted:
         raise RunMismatch(f"run {run_id!r} is a run of {found}, not {wanted}; use a new id")
-    if context is not None and context != state.start.context:
+    if context is not None and not untyped().matches(state.start.context, context, state.start.format):
         raise RunMismatch(f"run {run_id!r} began with another context; give the same one or none, or use a new id")
 
 
@@ -96,7 +96,8 @@ class Submission:
         if self.compares_input:
             added = self.input.keys() - recorded.keys() if state.start.version != self.saga.version else ()
             fields = {*recorded, *self.input} - {*self.generated, *added}
-            if other := sorted(name for name in fields if recorded.get(name) != self.input.get(name)):
+            is_same = partial(self.saga.is_same_input, format=state.start.format)
+            if other := sorted(name for name in fields if not is_same(name, recorded.get(name), self.input.get(name))):
                 raise RunMismatch(f"run {self.run_id!r} began with another input ({', '.join(other)}); use a new id")
 
 

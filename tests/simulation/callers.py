@@ -1,7 +1,8 @@
-"""The application's side: running the saga, being the scope's agent, and recovering."""
+"""The application's side: running the saga, being the scope's agent, and recovering, under either runner."""
 
 import asyncio
 from contextlib import nullcontext
+from functools import partial
 
 from amends import (
     AmbiguousCall,
@@ -17,7 +18,9 @@ from amends import (
     Transient,
     tool_call,
 )
+from simulation.plans import CORRECTED, account_of
 from simulation.process import is_ours
+from simulation.threads import Event, run_blocking
 
 RUN = "run"
 
@@ -26,87 +29,136 @@ class AgentGaveUp(Exception):
     pass
 
 
-async def call(process):
-    schedule = process.schedule
-    await _enduring(process, _agent(process) if schedule.plan.is_scope else _run(process))
+class Caller:
+    """One use of an orchestrator, on a thread of its own or in a task. `role` names the method that it runs."""
 
+    def __init__(self, process, role):
+        self.process, self.role = process, role
+        self._schedule = schedule = process.schedule
+        self._plan = plan = schedule.plan
+        self.is_sync = plan.agent_is_sync if plan.is_scope and role == "call" else schedule.random.random() < 0.5
+        schedule.callers.append(self)
+        if self.is_sync:
+            thread = process.start_thread(lambda: run_blocking(self._live()))
+            self.interrupt = partial(thread.interrupt, KeyboardInterrupt())
+        else:
+            task = process.loop.create_task(self._live())
+            task.add_done_callback(self._leave)  # it may be cancelled before it begins
+            self.interrupt = task.cancel
 
-async def recover(process):
-    async def recover():
-        for report in await process.orchestrator.arecover():
-            process.schedule.checker.returned(report)
+    def __str__(self):
+        return f"{self.process}'s {'sync' if self.is_sync else 'async'} {self.role}"
 
-    await _enduring(process, recover())
+    async def _live(self):
+        """Any error but these fails the schedule."""
+        try:
+            await getattr(self, self.role)()
+        except SagaFailed as failure:
+            self._schedule.returned(failure.report)
+        except (RunBusy, RunClosed, AgentGaveUp, Paused, KeyboardInterrupt) as error:
+            self._schedule.note("{} gets {}", self, type(error).__name__)
+        except Exception as error:
+            if not (isinstance(error, LedgerError) and is_ours(error)):
+                self._schedule.engine_raised(error)
+        finally:
+            self._leave()
 
+    def _leave(self, task=None):
+        if self in self._schedule.callers:
+            self._schedule.callers.remove(self)
 
-async def work(process):
-    """A worker that is soon told to stop, often in the middle of something."""
-    stop = asyncio.Event()
-    process.call_later(process.schedule.random.uniform(0, 1.5), stop.set)
-    await _enduring(process, process.orchestrator.awork(stop))
+    async def _use(self, method, *args, **options):
+        orchestrator = self.process.orchestrator
+        if self.is_sync:
+            return getattr(orchestrator, method)(*args, **options)
+        return await getattr(orchestrator, f"a{method}")(*args, **options)
 
+    async def recover(self):
+        for report in await self._use("recover"):
+            self._schedule.returned(report)
 
-async def _enduring(process, work):
-    """Any error but these fails the schedule."""
-    try:
-        await work
-    except SagaFailed as failure:
-        process.schedule.checker.returned(failure.report)
-    except (RunBusy, RunClosed, AgentGaveUp, Paused) as error:
-        process.schedule.note(f"{process} gets {type(error).__name__}")
-    except LedgerError as error:
-        if not is_ours(error):
-            raise
+    async def work(self):
+        """A worker that is soon told to stop, often in the middle of something."""
+        stop = Event() if self.is_sync else asyncio.Event()
+        self.process.loop.call_later(self._schedule.random.uniform(0, 1.5), stop.set)
+        await self._use("work", stop)
 
+    async def call(self):
+        plan = self._plan
+        if not plan.is_scope:
+            order = {"account": account_of("first"), "order": "first"}
+            self._schedule.returned(await self._use("run", self.process.application.saga, order, run_id=RUN))
+            return
+        replay = True if plan.replay == "replay" else None
+        scope = self.process.orchestrator.scope(RUN, atomic=plan.atomic, replay=replay, deadline=plan.deadline)
+        if self.is_sync:
+            with scope:
+                await self._agent(scope)
+        else:
+            async with scope:
+                await self._agent(scope)
+        self._schedule.returned(scope.report)
 
-async def _run(process):
-    schedule = process.schedule
-    report = await process.orchestrator.arun(schedule.application.saga, {"order": "first"}, run_id=RUN)
-    schedule.checker.returned(report)
-
-
-async def _agent(process):
-    """Each entry goes through its turns from the top, as a resumed framework does."""
-    schedule = process.schedule
-    plan = schedule.plan
-    replay = True if plan.replay == "replay" else None
-    async with process.orchestrator.scope(RUN, atomic=plan.atomic, replay=replay, deadline=plan.deadline) as scope:
+    async def _agent(self, scope):
+        """Each entry goes through its turns from the top, as a resumed framework does."""
+        schedule, plan = self._schedule, self._plan
         schedule.entries += 1
         for turn in plan.turns:
             if schedule.entries > 1 and schedule.weather.strikes("change of mind"):
                 continue
-            calls = [_use_tool(schedule, name, order) for name, order in turn]
-            if not all(await asyncio.gather(*calls) if len(calls) > 1 else [await calls[0]]):
-                break
-        else:
-            if plan.ending == "raise":
-                raise AgentGaveUp
-            if plan.ending in ("abort", "commit") or (plan.ending == "suspend" and schedule.entries == 1):
-                getattr(scope, plan.ending)()
-    schedule.checker.returned(scope.report)
+            if not all(await self._together(scope, [partial(self._use_tool, *call) for call in turn])):
+                return
+        if plan.ending == "raise":
+            raise AgentGaveUp
+        if plan.ending in ("abort", "commit") or (plan.ending == "suspend" and schedule.entries == 1):
+            getattr(scope, plan.ending)()
 
+    async def _together(self, scope, calls):
+        if len(calls) == 1:
+            return [await calls[0]()]
+        if not self.is_sync:
+            return await asyncio.gather(*(call() for call in calls))
+        answers, errors = [], []
 
-async def _use_tool(schedule, name, order):
-    """Asks again after any error, as a model may whatever it is told. False if the agent must stop and wait."""
-    plan = schedule.plan
-    tool = plan.tools[name]
-    # A failure that goes to a person is theirs to repeat: both doing so would ask for the effect twice.
-    for attempt in range(1 + plan.retries * (tool.on_failure in ("compensate", "skip"))):
-        call_id = f"{name}/{order}/{attempt}" if plan.replay == "call ids" else None
-        try:
-            if plan.proposes and call_id:
-                with tool_call(call_id, proposal=True):
-                    await schedule.application.tools[name](order)
-            with tool_call(call_id) if call_id else nullcontext():
-                result = await schedule.application.tools[name](order)
-        except AmbiguousCall:
-            return True
-        except (ApprovalRequired, Paused):
-            return False
-        except (Failed, Transient, OutcomeUnknown, KeyReused, ConnectionResetError, TimeoutError) as error:
-            schedule.note(f"the agent gets {type(error).__name__} from {name}")
-        else:
-            if not (tool.defer or tool.kind == "read_only"):
-                schedule.checker.answered(name, order, result)
-            return True
-    return True
+        def make(call):
+            try:
+                answers.append(run_blocking(call()))
+            except Exception as error:
+                errors.append(error)
+
+        for thread in [self.process.start_thread(partial(scope.bind(make), call)) for call in calls]:
+            thread.join()
+        if errors:
+            raise errors[0]
+        return answers
+
+    async def _use_tool(self, name, order):
+        """Asks again after any error, as a model may whatever it is told. False if the agent must stop and wait."""
+        schedule, plan = self._schedule, self._plan
+        tool = plan.tools[name]
+        # A failure that goes to a person is theirs to repeat: both doing so would ask for the effect twice.
+        for attempt in range(1 + plan.retries * tool.is_the_agents_to_repeat):
+            call_id = f"{name}/{order}/{attempt}" if plan.replay == "call ids" else None
+            try:
+                if plan.proposes and call_id:
+                    with tool_call(call_id, proposal=True):
+                        await self._call_tool(name, order)
+                with tool_call(call_id) if call_id else nullcontext():
+                    result = await self._call_tool(name, order)
+            except AmbiguousCall:
+                return True
+            except (ApprovalRequired, Paused):
+                return False
+            except (Failed, Transient, OutcomeUnknown, KeyReused, ConnectionResetError, TimeoutError) as error:
+                schedule.note("the agent gets {} from {}", type(error).__name__, name)
+                if isinstance(error, Failed) and (name, order) in schedule.world.mistakes:
+                    return await self._use_tool(name, order + CORRECTED)
+            else:
+                if not (tool.defer or tool.kind == "read_only"):
+                    schedule.checker.answered(name, order, result)
+                return True
+        return True
+
+    async def _call_tool(self, name, order):
+        answer = self.process.application.tools[name](account_of(order), order)
+        return answer if self.is_sync else await answer

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from simulation.order import out_of_turn, too_early
+from simulation.plans import account_of
 from simulation.truth import FINAL, duplicates, untruths
 
 
@@ -17,6 +18,8 @@ class Grant:
 
 
 class Checker:
+    is_closed = False
+
     def __init__(self, plan, world, note):
         self.plan, self.world, self._note = plan, world, note
         self.problems = []
@@ -26,16 +29,18 @@ class Checker:
         self.left = set()  # steps that a person chose to leave
         self._statuses = {}  # by revision
         self._owner = None
-        self._proved = {}  # how often each owner has written since its latest intent
         self._unused_intents = []
         self._grants = []
         self._quotes = {}
         self._rereads = {}
+        self._first_reads = {}  # by effect: the edit that its first reread found, and the count of its rereads
+        self._spent_keys = set()  # those that a person retried after the service had refused them
         self._overwritable = {}  # the latest edit of each effect's target that a person chose to overwrite
 
     def fail(self, promise, text):
-        self._note(f"PROBLEM {promise}: {text}")
-        self.problems.append(f"{promise}: {text}")
+        if not self.is_closed:
+            self._note("PROBLEM {}: {}", promise, text)
+            self.problems.append(f"{promise}: {text}")
 
     @property
     def timely(self):
@@ -51,17 +56,22 @@ class Checker:
         """`writer` is the owner whose lease this write extends, if any."""
         if not self.events:
             self._owner = writer
-        self._proved[writer] = self._proved.get(writer, 0) + 1
+        for intent in self._unused_intents:
+            if intent["worker"] == writer:  # it has proved that it still holds the lease
+                intent.pop("confirmed_late", None)
         for event in events:
-            event.setdefault("kind", "action")
             if event["type"] == "intent":
                 if event["worker"] != self._owner:
                     self.fail("fencing", f"a former owner stored an intent for {event['step']}")
                 event["leased"] = event["worker"] == writer
                 self._unused_intents.append(event)
-                self._proved[writer] = 0
         self.events += events
         self.status = self._statuses[len(self.events)] = status
+
+    def held_up(self, events):
+        """The process heard that it had stored these only after its lease could have run out."""
+        for event in events:
+            event["confirmed_late"] = True
 
     def events_of(self, step, type=None):
         return [each for each in self.events if each.get("step") == step and type in (None, each["type"])]
@@ -80,18 +90,27 @@ class Checker:
         elif decision == "retry":
             for grant in self._grants:
                 grant.void |= grant.call[0] == step and grant.key is not None
+            for key in {request.key for request in self.world.requests if request.step == step}:
+                intents = [each for each in self.events_of(step, "intent") if each["key"] == key]
+                refusals = [each for each in self.events_of(step, "outcome") if each["outcome"] == "failed"]
+                if {each["attempt"] for each in intents} <= {each["attempt"] for each in refusals}:
+                    self._spent_keys.add(key)
         elif decision == "force":
             for effect in self.world.effects:
                 if effect.step == step:
                     # A conditional write shows no diff, so forcing one covers whatever it finds.
-                    blind = any(each["outcome"] == "conflict" for each in self.events_of(step, "outcome"))
-                    self._overwritable[effect] = float("inf") if blind else self.world.latest_edit(effect)
+                    blind = any(each.step == step and each.answer == "conflict" for each in self.world.requests)
+                    self._overwritable[effect] = float("inf") if blind else effect.latest_edit
+                    if effect.document:
+                        effect.document.was_overruled = True
 
     def quoted(self, process, step, fee):
         self._quotes[process, step] = fee
 
     def reread(self, process, effect):
-        self._rereads[process, effect] = self.world.edit_at_stake(effect)
+        self._rereads[process, effect] = effect.edit_at_stake
+        first, reads = self._first_reads.get(effect, (effect.edit_at_stake, 0))
+        self._first_reads[effect] = first, reads + 1
 
     # What the services saw.
 
@@ -101,7 +120,7 @@ class Checker:
             return
         self._check_approval(request)
         for other in self.world.requests if request.tool.kind != "read_only" else ():  # a read has nothing to land
-            if other.running and other.step == request.step and other.process is request.process and self._owns(other):
+            if other.running and other.step == request.step and other.process is request.process:
                 self.fail("overlap", f"the {request} began while the {other} was running")
         if request.kind == "compensation":
             self._check_edits(request)
@@ -111,12 +130,14 @@ class Checker:
 
     def sent(self, request, lands_at):
         """A straggler comes from a former owner, and lands later than any new owner was told to wait for."""
-        settle = request.tool.call(request.kind).settle
-        if request.intent and not self._owns(request) and lands_at > request.intent["deadline"] + settle:
-            self._note(f"straggler: {request}")
+        if request.intent and not self._owns(request) and lands_at > request.lands_by(request.intent["deadline"]):
+            self._note("straggler: {}", request)
             self.stragglers.append(request)
 
     def landed(self, request, changed):
+        has_default_key = request.kind == "compensation" or not request.tool.own_key
+        if request.answer == "refused" and request.key in self._spent_keys and has_default_key:
+            self.fail("stuck", f"the {request} is a person's retry, under a key that the service will always refuse")
         if not self.timely:
             return
         was_left = request.step in self.left or self.has(problem="pivot", decision="leave")
@@ -140,17 +161,18 @@ class Checker:
         else:
             self.fail("intent first", f"the {request} has no stored intent")
             return
-        if not any(each.get("arguments") == {"order": request.order} for each in self.events_of(request.step)):
+        arguments = {"account": account_of(request.order), "order": request.order}
+        if not any(arguments.items() <= each.get("arguments", {}).items() for each in self.events_of(request.step)):
             self.fail("intent first", f"the arguments of the {request} are not stored")
         if not intent["leased"]:
             self.fail("fencing", f"the {request} was made after its lease was given up")
-        elif not self._owns(request) and not self._proved[intent["worker"]]:
+        elif not self._owns(request) and "confirmed_late" in intent:
             self.fail("fencing", f"the {request} was made on a lease that had long run out")
 
     def _check_approval(self, request):
         tool, kind = request.tool, request.kind
         fee = self._quotes.get((request.process, request.step), 0) if kind == "compensation" and tool.has_fee else 0
-        if not (tool.call(kind).approval or fee):
+        if not (request.process.application.approval_of(tool, kind) or fee):
             return
         for grant in reversed(self._grants):
             fits = grant.call == (request.step, tool.name, kind) and grant.order == request.order and grant.cost >= fee
@@ -166,7 +188,11 @@ class Checker:
         for effect in self.world.standing():
             if effect.id == request.target and effect.tool.guard:
                 # Only a conditional write closes the moment between a reread and its compensation.
-                visible = self._rereads.pop((request.process, effect), self.world.edit_at_stake(effect))
+                visible = self._rereads.pop((request.process, effect), effect.edit_at_stake)
+                # Nor can a snapshot hook tell the action's own work from an edit made before it first looked.
+                first, reads = self._first_reads.get(effect, (0, 0))
+                if effect.tool.is_guarded_by_snapshot and reads > 1 and visible == first:
+                    continue
                 if visible > self._overwritable.get(effect, 0):
                     self.fail("overwrite", f"the {request} would overwrite someone's edit")
 
@@ -176,7 +202,8 @@ class Checker:
         if report.status in FINAL and self._statuses.get(report.revision) != report.status:
             self.fail("false report", f"a caller was told {report.status}, which the ledger does not hold")
         for todo in report.todo:
-            if todo.reason in ("corrupt", "unreadable", "definition"):
+            is_blocked = todo.reason == "definition" and self.plan.change != "definition missing"
+            if is_blocked or todo.reason in ("corrupt", "unreadable"):
                 self.fail("stuck", todo.text)
 
     def answered(self, slot, order, result):

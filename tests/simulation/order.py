@@ -20,8 +20,8 @@ def too_early(record, request):
 def out_of_turn(record, request):
     """For a compensation."""
     for other in record.world.requests:
-        if other.tool.pivot and other.kind == "action" and _is_unsettled(record, other):
-            yield f"while the pivot {other.step} was unknown"
+        if other.tool.pivot and other.kind == "action" and other.landing is not None:
+            yield f"while the pivot {other.step} was on its way"
     for effect in record.world.standing():
         if effect.step in record.left or effect.step == request.step:
             continue
@@ -29,16 +29,18 @@ def out_of_turn(record, request):
             yield f"past the pivot {effect.step}"
         elif request.step in _held_up_by(record, effect.step):
             yield f"while {effect.step}, which depends on it, stands"
+        elif _lies_over(record, effect, request):
+            yield f"while {effect.step}, a later change of its target, stands"
         elif _goes_first(record, effect.step, request):
             yield f"before that of {effect.step}"
 
 
-def _is_unsettled(record, request):
-    """Nothing has been stored since its intent that says what became of it."""
-    events = record.events_of(request.step)
-    later = events[events.index(request.intent) :] if request.intent else []
-    said = {each.get("outcome") or each.get("answer") or each.get("decision") for each in later}
-    return said <= {None, "unknown", "overdue", "early", "none"}
+def _lies_over(record, effect, request):
+    """Whether that effect overwrote the one to be undone. An external id is known too late to hold anything up."""
+    return effect.tool.is_guarded_by_snapshot and any(
+        each.id == request.target and each.document is effect.document and each.id < effect.id
+        for each in record.world.standing()
+    )
 
 
 def _steps(record):
@@ -58,6 +60,11 @@ def _held_up_by(record, name):
     return found - {name}
 
 
+def _share_targets(record):
+    documents = [effect.document for effect in record.world.effects if effect.document]
+    return len(documents) > len(set(documents)) or sum(tool.restores for tool in _steps(record).values()) > 1
+
+
 def _goes_first(record, other, request):
     """Judged only where nothing can have held the other step back: it went smoothly, and nothing depends on it."""
     steps, its, ours = _steps(record), record.events_of(other), record.events_of(request.step)
@@ -66,7 +73,10 @@ def _goes_first(record, other, request):
         return False
     if [each for each in ours if each["kind"] == "compensation"] != [request.intent]:
         return False  # its turn came earlier
-    urgency = max(steps[name].priority for name in (request.step, *_held_up_by(record, request.step)))
+    involved = (request.step, *_held_up_by(record, request.step))
+    if any(steps[name].restores or steps[name].alternatives for name in (other, *involved)) and _share_targets(record):
+        return False  # the order of a target comes first
+    urgency = max(steps[name].priority for name in involved)
     acted = [each for each in ours if each["kind"] == "action"][-1]
     finished_later = record.events.index(its[-1]) > record.events.index(acted)
     one_at_a_time = record.plan.is_scope or not record.plan.parallel

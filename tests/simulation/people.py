@@ -12,8 +12,8 @@ def _order_of(step):
 
 
 class People:
-    def __init__(self, schedule, desk):
-        self._schedule, self._desk = schedule, desk
+    def __init__(self, schedule, orchestrator):
+        self._schedule, self._orchestrator = schedule, orchestrator
         self._random, self._world, self._checker = schedule.random, schedule.world, schedule.checker
         self.told_of = set()
 
@@ -32,7 +32,7 @@ class People:
 
     def undo(self):
         try:
-            self._desk.undo(RUN, by=BY)
+            self._orchestrator.undo(RUN, by=BY)
         except DecisionError:
             return False
         return True
@@ -45,7 +45,7 @@ class People:
 
     def _answer(self, report, todo):
         if todo.approval:
-            decide = self._desk.approve if self.would_grant(todo.approval) else self._desk.reject
+            decide = self._orchestrator.approve if self.would_grant(todo.approval) else self._orchestrator.reject
             decide(todo.approval.id, by=BY)
             return True
         step = report.steps[todo.step]
@@ -56,7 +56,7 @@ class People:
         decision, result = ("leave", None) if leaves else getattr(self, f"_{todo.reason}")(report, step, tool)
         assert decision in todo.commands, f"{decision} is the truth about {step.name}, and is not offered"
         self._checker.decided(step.name, decision)
-        self._desk.resolve(RUN, step.name, decision, by=BY, result=result, revision=report.revision)
+        self._orchestrator.resolve(RUN, step.name, decision, by=BY, result=result, revision=report.revision)
         return True
 
     def _effects(self, step, tool):
@@ -86,7 +86,7 @@ class People:
         if standing and self._random.random() < 0.7:
             return again, None
         for effect in standing:
-            effect.undone = 1
+            effect.undo_by_hand()
         return "compensated", None
 
     def _blocked(self, report, step, tool):

@@ -1,12 +1,23 @@
 """Random sagas and scopes, as plain data."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from random import Random
 
 TIMEOUT = 4.0
+DEFAULT_TIMEOUT, DEFAULT_MARGIN = 30.0, 5.0  # as the manual gives them
+RAISED_SETTLE = 50.0
 LEASE = 30.0
 APPROVAL_TTL = 200.0
+CORRECTED = ", corrected"
+CHANGES = ("parameter added", "settle raised", "gate added", "definition missing")
 _KINDS = ("automatic",) * 9 + ("mitigable", "read_only")
+_DOCUMENTS = ("shared", "target", "snapshot")
+
+
+def account_of(order):
+    """A call's first argument, which is its default target. Every order but the second is for one account."""
+    return "other" if order.startswith("second") else "main"
 
 
 @dataclass(frozen=True)
@@ -16,10 +27,16 @@ class CallPlan:
     approval: str | None  # who demands one: the "option", a "hook" or the "policy"
     check: bool
     retry: int
-    settle: float
+    timeout: float | None
+    settle: float | None
+    replays_errors: bool  # its service answers a key that it has refused with that refusal
+
+    @property
+    def time_allowed(self):
+        return self.timeout or DEFAULT_TIMEOUT
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ToolPlan:
     name: str
     slot: str  # the name of the tool that it is an alternative to, or else its own
@@ -28,7 +45,11 @@ class ToolPlan:
     action: CallPlan
     undo: CallPlan | None
     harmless: bool  # undoing it does no harm if nothing happened
-    # Against others' edits: a "reread", that and a "conditional" write, or a reread of the one "shared" document.
+    is_grant: bool  # its service keeps no keys, but granting or revoking twice is the same as once
+    is_slow: bool
+    is_sync: bool
+    # Against others' edits: a "reread", or that and a "conditional" write. The rest write a document, and restore a
+    # snapshot: one "shared" by external id and reread, an explicit "target", or its "snapshot"'s default target.
     guard: str | None
     has_fee: bool
     window: float | None
@@ -43,6 +64,18 @@ class ToolPlan:
     def call(self, kind):
         return self.action if kind == "action" else self.undo
 
+    @property
+    def restores(self):
+        return self.guard in _DOCUMENTS
+
+    @property
+    def is_guarded_by_snapshot(self):
+        return self.guard in ("target", "snapshot")
+
+    @property
+    def is_the_agents_to_repeat(self):
+        return self.on_failure in ("compensate", "skip")
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -51,6 +84,8 @@ class Plan:
     atomic: bool
     deadline: float | None
     has_approver: bool
+    agent_is_sync: bool
+    change: str  # what a deploy changes
     steps: tuple[ToolPlan, ...]
     # A scope's agent: its turns of (tool, order) calls, how it knows them again, and how it ends.
     turns: tuple[tuple[tuple[str, str], ...], ...]
@@ -68,19 +103,25 @@ class _Dice(Random):
         super().__init__(seed)
         self._common = {}
 
+    def usual(self, feature, choices):
+        """The same choice throughout a plan."""
+        return self._common.setdefault(feature, self.choice(choices))
+
     def has(self, feature, chance):
         is_common = self._common.setdefault(feature, self.random() < 0.2)
         return self.random() < (0.65 if is_common else chance)
 
 
+@lru_cache(maxsize=4)
 def draw_plan(seed, most_steps):
     dice = _Dice(f"plan {seed}")
-    is_scope, parallel = dice.random() < 0.5, dice.random() < 0.4
+    is_scope, parallel = dice.usual("scope", (True, False)), dice.random() < 0.4
     steps = []
     for index in range(dice.randint(min(2, most_steps), most_steps)):
         steps.append(_step(dice, f"s{index}", steps, is_scope))
     calls = [(step.name, "first") for step in steps]
-    calls += [(dice.choice(steps).name, "second")] * (dice.random() < 0.4)
+    calls += [(dice.choice(steps).name, dice.choice(("second", "another")))] * (dice.random() < 0.4)
+    calls += [(step.name, "further") for step in steps if step.guard == "snapshot"][:1]
     turns = []
     for call in calls:
         if turns and parallel and dice.random() < 0.6:
@@ -93,6 +134,8 @@ def draw_plan(seed, most_steps):
         atomic=not is_scope or dice.random() < 0.7,
         deadline=dice.choice((0.3, 3.0, 60.0)) if dice.random() < 0.2 else None,
         has_approver=dice.random() < 0.3,
+        agent_is_sync=dice.usual("sync", (True, False)),
+        change=dice.choice(CHANGES),
         steps=tuple(steps),
         turns=tuple(turns) if is_scope else (),
         replay=dice.choice(("call ids", "call ids", "replay", "neither")),
@@ -127,32 +170,43 @@ def _step(dice, name, earlier, is_scope):
 def _tool(dice, name, slot, kind, pivot, **more):
     undoable = kind in ("automatic", "mitigable")
     harmless = undoable and dice.has("harmless", 0.1)
+    is_grant = kind == "automatic" and dice.has("grant", 0.03)
     guard = None
-    if kind == "automatic" and not harmless:
-        guard = "shared" if dice.has("shared", 0) else dice.choice((None,) * 6 + ("reread", "reread", "conditional"))
+    if kind == "automatic" and not (harmless or is_grant):
+        guards = (None,) * 6 + ("reread", "reread", "conditional")
+        guard = dice.usual("document", _DOCUMENTS) if dice.has("restores", 0.05) else dice.choice(guards)
+    is_mixed = (
+        not dice.usual("scope", (True, False)) and dice.random() < 0.2
+    )  # only a saga can mix sync and async functions
     return ToolPlan(
         name=name,
         slot=slot,
         kind=kind,
         pivot=pivot,
-        action=_call(dice, "action"),
-        undo=_call(dice, "compensation") if undoable else None,
+        action=_call(dice, "action", is_grant),
+        undo=_call(dice, "compensation", is_grant) if undoable else None,
         harmless=harmless,
+        is_grant=is_grant,
+        is_slow=dice.has("slow", 0.1),
+        is_sync=dice.usual("sync", (True, False)) != is_mixed,
         guard=guard,
         has_fee=undoable and dice.has("fee", 0.02),
         window=20.0 if undoable and dice.random() < 0.08 else None,
         own_key=dice.random() < 0.15,
-        snapshot=guard == "shared" or dice.random() < 0.1,
+        snapshot=guard in _DOCUMENTS or dice.random() < 0.1,
         **more,
     )
 
 
-def _call(dice, kind):
+def _call(dice, kind, is_grant):
+    keeps_keys = not is_grant and dice.has("idempotent", 0.3) and dice.choice((True, True, True, 8.0))
     return CallPlan(
-        idempotent=dice.choice((True, True, True, 8.0)) if dice.has("idempotent", 0.3) else False,
-        lookup=dice.has("lookup", 0.35),
+        idempotent=is_grant or keeps_keys,
+        lookup=not is_grant and dice.has("lookup", 0.35),
         approval=dice.choice(("option", "option", "hook", "policy")) if dice.has(f"approve {kind}", 0.05) else None,
         check=dice.random() < 0.1,
         retry=dice.choice((1, 2, 3, 3)),
-        settle=dice.choice((2.0, 5.0, 5.0, 15.0)),
+        timeout=dice.choice((TIMEOUT, TIMEOUT, None)),
+        settle=dice.choice((None, None, None, 2.0, 5.0, 15.0)),
+        replays_errors=keeps_keys is True and dice.random() < 0.5,
     )

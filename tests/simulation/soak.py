@@ -1,6 +1,7 @@
 """Runs many simulated schedules, then kills real processes. Exits with 1 if a promise was broken."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import shutil
@@ -8,6 +9,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -38,9 +40,16 @@ def _play(seed):
     return seed, schedule.checker.status, schedule.weather.struck, schedule.problems
 
 
+def _prepare():
+    """A schedule is one large cycle, so the collector has most to gain if it comes seldom and skips the modules."""
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # a crashed process leaves some
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
 def soak_schedules(seeds, jobs):
     endings, faults, failures = Counter(), Counter(), 0
-    with multiprocessing.Pool(jobs) as pool:
+    with multiprocessing.Pool(jobs, _prepare) as pool:
         for done, (seed, ending, struck, problems) in enumerate(pool.imap(_play, seeds, chunksize=100), 1):
             endings[ending] += 1
             faults.update(struck)

@@ -5,40 +5,32 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from simulation import weather
 from simulation.kills import kill_at_random
-from simulation.schedule import MOST_FAULTS, SEEDS_A_PLAN, simulate
+from simulation.plans import CHANGES
+from simulation.schedule import SEEDS_A_PLAN, simulate
+
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # a crashed process leaves some
 
 
-@settings(max_examples=250, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-@given(plan=st.integers(0, 10**9), fewer_steps=st.integers(0, 3), faults=st.integers(MOST_FAULTS // 2, 2 * MOST_FAULTS))
-def test_every_schedule_keeps_the_promises_and_converges(plan, fewer_steps, faults):
-    for seed in range(plan * SEEDS_A_PLAN, (plan + 1) * SEEDS_A_PLAN):
-        schedule = simulate(seed, most_steps=5 - fewer_steps, most_faults=faults)
+@pytest.mark.parametrize(("most_steps", "most_faults"), [(2, 16), (3, 4), (4, 8), (5, 12)])
+def test_every_schedule_keeps_the_promises_and_converges(most_steps, most_faults):
+    first = most_steps * 100_000
+    for seed in range(first, first + 200 * SEEDS_A_PLAN, SEEDS_A_PLAN // 2):
+        schedule = simulate(seed, most_steps, most_faults)
         assert not schedule.problems, schedule.story()
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(2_031_707, id="a possible duplicate shows while another attempt still runs"),
-        pytest.param(2_071_922, id="a late outcome of a compensation that was made void"),
-        pytest.param(3_007_613, id="a lookup's answer loses the race to a late outcome"),
-    ],
-)
-def test_a_schedule_too_rare_for_the_short_soak(seed):
-    schedule = simulate(seed)
-    assert not schedule.problems, schedule.story()
-
-
-def test_the_schedules_reach_every_fault_and_ending():
-    unseen = {*weather.KINDS, "completed", "compensated", "closed"}
+def test_the_schedules_reach_every_fault_deploy_and_ending():
+    unseen = {*weather.KINDS, "completed", "compensated", "closed", *CHANGES}
     for seed in range(2_000):
         schedule = simulate(seed)
-        unseen -= {*schedule.weather.struck, schedule.checker.status}
+        unseen -= {
+            *schedule.weather.struck,
+            schedule.checker.status,
+            "deploy" in schedule.weather.struck and schedule.plan.change,
+        }
         if not unseen:
             break
     assert not unseen

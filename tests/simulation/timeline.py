@@ -1,9 +1,10 @@
-"""Virtual time, and an asyncio loop that runs on it. One thread runs every callback, in an order fixed by the seed."""
+"""Virtual time. One real thread runs every callback and every simulated thread, in an order fixed by the seed."""
 
-import asyncio
-import itertools
-from contextvars import copy_context
+from asyncio import _set_running_loop
 from heapq import heappop, heappush
+from math import inf
+
+from greenlet import getcurrent
 
 START = 1_800_000_000.0
 MOST_CALLBACKS = 50_000
@@ -14,98 +15,94 @@ class Endless(BaseException):
 
 
 class Timer:
-    __slots__ = ("args", "callback", "context", "loop")
+    __slots__ = ("args", "callback", "context", "loop", "process")
 
-    def __init__(self, loop, callback, args, context):
-        self.loop, self.callback, self.args, self.context = loop, callback, args, context
+    def __init__(self, process, callback, args=(), loop=None, context=None):
+        self.process, self.callback, self.args, self.loop, self.context = process, callback, args, loop, context
 
     def cancel(self):
         self.callback = None
 
 
 class Timeline:
-    def __init__(self):
-        self.now = START
-        self._timers = []
-        self._order = itertools.count()
-        self._callbacks = 0
+    current: "Timeline"  # that of the schedule being played
+
+    def __init__(self, random):
+        self.now, self.random = START, random
+        self.scheduler = getcurrent()
+        self.process = None  # whose code is running
+        self.over = False  # the schedule has been judged, and what is left of it is being unwound
+        self.threads, self.tasks = [], []
+        self._timers, self._stopped = [], []
+        self._added = self._callbacks = 0
 
     def add(self, when, timer):
-        heappush(self._timers, (when, next(self._order), timer))
+        self._added += 1
+        heappush(self._timers, (when, self._added, timer))
         return timer
 
     def after(self, delay, callback, *args):
-        """For what happens outside every process."""
-        return self.add(self.now + delay, Timer(None, callback, args, copy_context()))
+        """Schedules something that happens outside every process."""
+        return self.add(self.now + delay, Timer(None, callback, args))
 
-    def step(self, until=float("inf")):
-        """Runs the next callback that is due by then, if there is one. A callback outside a task may call this too."""
-        while self._timers and self._timers[0][0] <= until:
-            when, _, timer = heappop(self._timers)
+    def step(self, until=inf):
+        """Runs the next callback that is due by then, if there is one."""
+        timers = self._timers
+        while timers and timers[0][0] <= until:
+            when, _, timer = heappop(timers)
             if timer.callback is None:
                 continue
-            self.now = max(self.now, when)
-            if timer.loop is not None and timer.loop.frozen_until > self.now:
-                self.add(timer.loop.frozen_until, timer)
+            process = timer.process
+            if process is not None and process.frozen_until > when:
+                if process.frozen_until == inf:
+                    self._stopped.append(timer)
+                else:
+                    self.add(process.frozen_until, timer)
                 continue
             self._callbacks += 1
             if self._callbacks > MOST_CALLBACKS:
                 raise Endless
-            asyncio._set_running_loop(timer.loop)
-            try:
-                timer.context.run(timer.callback, *timer.args)
-            finally:
-                asyncio._set_running_loop(None)
+            self.now = when
+            self._run(timer)
             return True
         return False
+
+    def _run(self, timer):
+        self.process = timer.process
+        try:
+            if timer.loop is None:
+                timer.callback(*timer.args)
+            else:
+                _set_running_loop(timer.loop)
+                timer.context.run(timer.callback, *timer.args)
+        finally:
+            self.process = None
+            _set_running_loop(None)
 
     def run_for(self, seconds):
         until = self.now + seconds
         while self.step(until):
             pass
-        self.now = max(self.now, until)
+        self.now = until
 
     def run_until_quiet(self):
         while self.step():
             pass
 
-
-class Loop(asyncio.AbstractEventLoop):
-    frozen_until = 0.0
-
-    def __init__(self, timeline):
-        self.timeline = timeline
-        self.tasks = []
-
-    def time(self):
-        return self.timeline.now
-
-    def call_at(self, when, callback, *args, context=None):
-        return self.timeline.add(when, Timer(self, callback, args, copy_context() if context is None else context))
-
-    def call_later(self, delay, callback, *args, context=None):
-        return self.call_at(self.timeline.now + delay, callback, *args, context=context)
-
-    def call_soon(self, callback, *args, context=None):
-        return self.call_at(self.timeline.now, callback, *args, context=context)
-
-    call_soon_threadsafe = call_soon
-
-    def create_future(self):
-        return asyncio.Future(loop=self)
-
-    def create_task(self, coro, **options):
-        self.tasks.append(asyncio.Task(coro, loop=self, **options))
-        return self.tasks[-1]
-
-    def call_exception_handler(self, context):
-        """The schedule looks at every task when it ends."""
-
-    def get_debug(self):
-        return False
-
-    def is_running(self):
-        return True
-
-    def is_closed(self):
-        return False
+    def unwind(self):
+        """Ends every thread and task, so that no finaliser of theirs runs during a later schedule."""
+        self.over = True
+        for _ in range(100):
+            threads = [thread for thread in self.threads if thread.is_alive()]
+            tasks = [task for task in self.tasks if not task.done()]
+            if not (threads or tasks):
+                return
+            for thread in threads:
+                self._run(Timer(thread.process, thread.kill))
+            for task in tasks:
+                task.cancel()
+            timers = self._stopped + [timer for _, _, timer in self._timers]
+            self._stopped, self._timers = [], []
+            for timer in timers:
+                if timer.loop is not None and timer.callback is not None:
+                    self._run(timer)

@@ -1,5 +1,7 @@
 """The checker's comparison of a report with the world. Each function yields (the promise, what is wrong)."""
 
+from simulation.plans import account_of
+
 FINAL = ("completed", "compensated", "closed")
 
 
@@ -23,6 +25,9 @@ def untruths(record, report):
     standing = [effect.step for effect in world.standing()]
     if status == "compensated" and standing:
         yield "orphan", f"the run is compensated, but {standing} stand"
+    for name, document in world.documents.items() if status == "compensated" else ():
+        if document.author and not (document.edits or document.was_overruled):
+            yield "orphan", f"the run is compensated, but {name!r} holds what effect {document.author} wrote"
     if status == "completed" and len(standing) < len(world.effects):
         yield "false report", "the run is completed, but something was undone"
     if status == "closed" and not record.left:
@@ -59,4 +64,16 @@ def _is_accounted_for(record, slot, step):
         if dropped or record.has(problem="pivot"):
             return True
     order = (step.arguments or {}).get("order")
-    return record.has(type="failures_accepted") or bool(record.world.effects_of(slot, order))
+    if record.has(type="failures_accepted") or record.world.effects_of(slot, order):
+        return True
+    return record.plan.is_scope and any(_corrects(record, each, slot, step) for each in record.world.effects)
+
+
+def _corrects(record, effect, slot, step):
+    """Whether the same tool acted on the same target, in a call that the agent made after that step had failed."""
+    same_account = account_of(effect.order) == account_of(step.arguments["order"])
+    if effect.tool.slot != slot or not (same_account or record.plan.tools[slot].guard == "target"):
+        return False
+    asked_at = record.events_of(effect.step)[0]["at"]
+    tries = [request.ended_at or asked_at + 1 for request in record.world.requests if request.step == step.name]
+    return asked_at >= min(tries, default=record.events_of(step.name)[0]["at"])

@@ -4,29 +4,31 @@ CALL = ("refusal", "transient", "pause", "lost request", "lost reply", "late lan
 HOOK = ("hook error", "slow hook")
 LEDGER = ("write refused", "write unconfirmed", "read error", "outage")
 PROCESS = ("crash", "freeze", "cancel", "shutdown")
-OTHER = ("edit", "fee rise", "failed check", "denial", "absence", "change of mind")
-KINDS = (*CALL, *HOOK, *LEDGER, *PROCESS, *OTHER)
+OTHER = ("edit", "fee rise", "failed check", "denial", "absence", "change of mind", "deploy")
+MILD = ("hiccup", "mistake")  # none of these may turn a run back
+KINDS = (*CALL, *HOOK, *LEDGER, *PROCESS, *OTHER, *MILD)
 # Writes are many, so their faults are rarer each.
-_RATES = dict.fromkeys((*LEDGER, *PROCESS), 0.06) | dict.fromkeys(("edit", "fee rise"), 0.4) | {"stall": 0.3}
+_RATES = (
+    dict.fromkeys((*LEDGER, *PROCESS), 0.06)
+    | dict.fromkeys(("edit", "fee rise", *MILD), 0.4)
+    | {"stall": 0.3, "deploy": 0.3}
+)
 
 
 class Weather:
     def __init__(self, random, most_faults, note):
-        self._random, self._note = random, note
-        share = random.choice((0.15, 0.3, 0.6))
-        self._rates = {kind: _RATES.get(kind, 0.15) for kind in KINDS if random.random() < share}
-        self._left = most_faults
+        self._random, self._note = random.random, note
+        kinds, share = (MILD, 1) if random.random() < 0.1 else (KINDS, random.choice((0.15, 0.3, 0.6)))
+        self._rates = {kind: _RATES.get(kind, 0.15) for kind in kinds if random.random() < share}
+        self.left = most_faults
         self.struck = []
 
     def strikes(self, *kinds):
         """One of those kinds of fault, or None."""
-        for kind in kinds if self._left else ():
-            if kind in self._rates and self._random.random() < self._rates[kind]:
-                self._left -= 1
+        for kind in kinds if self.left else ():
+            if kind in self._rates and self._random() < self._rates[kind]:
+                self.left -= 1
                 self.struck.append(kind)
-                self._note(f"FAULT {kind}")
+                self._note("FAULT {}", kind)
                 return kind
         return None
-
-    def clear(self):
-        self._left = 0

@@ -45,3 +45,20 @@ def test_a_missing_extra_is_reported_with_the_command_that_installs_it(module, e
     assert extra in PROJECT["optional-dependencies"]
     assert done.stderr.endswith(f"pip install '.[{extra}]'\n")
     assert "MissingExtra" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "removal"),
+    [
+        ("langchain", "langchain.agents", "import langgraph._internal._scratchpad as s; del s.PregelScratchpad.resume"),
+        ("openai_agents", "agents", "del agents.RunState._find_nested_approval_state"),
+        ("pydantic_ai", "pydantic_ai", "del pydantic_ai.RunContext._answered_by"),
+    ],
+)
+def test_a_framework_that_lacks_a_private_name_is_refused_at_import(module, package, removal):
+    pytest.importorskip(package, reason=f"needs the {EXTRAS[module]} extra")
+    code = f"import {package}; {removal}; import amends.integrations.{module}"
+
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=100)
+
+    assert f"amends[{EXTRAS[module]}] does not support the installed version" in done.stderr

@@ -22,8 +22,12 @@ class Place(Protocol):
 
 
 class CallSite(NamedTuple):
+    """What the caller of a tool says about the call."""
+
     id: str | None = None
     proposal: bool = False
+    reruns: Callable[[str], bool] | None = None  # whether an id from an earlier entry stands for this same call
+    on_replay: Callable[[str], object] | None = None  # is given the step's name, if the step had already succeeded
 
 
 place = GeneratorAwareVar[Place]("amends.place")

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from amends.errors import AmbiguousCall, ApprovalRequired, DefinitionError
-from amends.extras import needs_extra
-from amends.integrations.bridge.answers import Answer, Asked, record_by_call
-from amends.integrations.bridge.calls import ModelCall, active_scope, identify, notice, suspend, timed_out
-from amends.integrations.bridge.protecting import Decorate, OptionsByName, protect_each
-from amends.report.model import Report
-from amends.runtime.scope import Scope
+from amends import AmbiguousCall, ApprovalRequired, DefinitionError, Report, Scope
+from amends.adapters import (
+    Answer,
+    Approvals,
+    CallId,
+    Decorate,
+    ModelCall,
+    OptionsByName,
+    active_scope,
+    advice,
+    digest,
+    needs_extra,
+    private_names,
+    protect_each,
+    record_answers,
+    signature,
+    suspend,
+)
 
 with needs_extra("pydantic-ai"):
     import pydantic_ai
@@ -33,16 +43,20 @@ with needs_extra("pydantic-ai"):
         ToolDefinition,
         ToolDenied,
         ToolFailed,
+        ToolReturn,
         ToolReturnPart,
         UserPromptPart,
     )
     from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult
     from pydantic_ai.exceptions import ToolRetryError
 
+with private_names("pydantic-ai"):
+    _ = RunContext._answered_by  # nothing public says, before a call is made, who approved it in a handler
+
 __all__ = ["AmendsCapability", "protect", "report_message"]
 
 # The framework's timeout leaves a thread running. A model that then asks again means that call, not a second one.
-_abandoned: WeakKeyDictionary[Scope, dict[str, str]] = WeakKeyDictionary()
+_abandoned: WeakKeyDictionary[Scope, dict[str, CallId]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -60,49 +74,52 @@ class AmendsCapability(AbstractCapability[Any]):
     ) -> Any:
         if (scope := active_scope()) is None:
             return await handler(args)
-        abandoned, asked_for = _abandoned.setdefault(scope, {}), identify("", call.tool_name, call.args_as_dict())
-        identity = abandoned.pop(asked_for, None) or _identity(call)
+        abandoned = _abandoned.get(scope)
+        id = (abandoned and abandoned.pop(_without_id(call), None)) or _identify(ctx, call)
         if ctx.tool_call_approved:
             await _record(scope, _grant(ctx, call))
         try:
-            with ModelCall(scope, identity) as made:
-                return await handler(args)
+            with ModelCall(scope, id) as made:
+                result = await handler(args)
+                part = made.partial_result
+                is_partial = part and result is part.recorded and not isinstance(result, ToolReturn)
+                return part.words(ToolReturn) if part and is_partial else result
         except ToolRetryError as retry:
             expired = isinstance(getattr(retry.__cause__, "__context__", None), TimeoutError)
             if not (expired and made.acted and made.error is None):
                 raise
-            abandoned[asked_for] = identity
-            raise ToolFailed(timed_out(call.tool_name)) from retry
+            _abandoned.setdefault(scope, {})[_without_id(call)] = id
+            raise ToolFailed(advice.unknown(call.tool_name, "it timed out")) from retry
         error = made.error
         if isinstance(error, ApprovalRequired):
             approval = error.approval
-            if (await asyncio.to_thread(Asked, scope)).first.get(identity) == approval.id:
+            if (await asyncio.to_thread(Approvals, scope)).first(id) == approval.id:
                 raise pydantic_ai.ApprovalRequired({"approval": approval.id, "description": str(approval)})
         if isinstance(error, AmbiguousCall):
             return made.words
         raise ToolFailed(made.words) from error
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: AgentNode[Any]) -> AgentNode[Any]:
-        """A resumed run's refusals are recorded before the calls beside them are made."""
+        """Records a resumed run's refusals before the calls beside them are made."""
         if isinstance(node, CallToolsNode) and node.tool_call_results and (scope := active_scope()):
             refusals = {}
             for call in node.model_response.tool_calls:
-                scope.resume(_cause(call))
+                scope.resume(_digest(call))
                 result = node.tool_call_results.get(call.tool_call_id)
                 by = (node.tool_call_answered_by or {}).get(call.tool_call_id)
                 if isinstance(result, ToolDenied):
-                    refusals[_identity(call)] = Answer(False, by, result.message)
+                    refusals[_identify(ctx, call)] = Answer(False, by, result.message)
             await _record(scope, refusals)
         return node
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
     ) -> NodeResult[Any]:
-        """What a handler refused within the run shows only in the reply to the model."""
+        """Records what a handler refused within the run, which shows only in the reply to the model."""
         if isinstance(node, CallToolsNode) and isinstance(result, ModelRequestNode) and (scope := active_scope()):
             calls = {call.tool_call_id: call for call in node.model_response.tool_calls}
             refusals = {
-                _identity(calls[part.tool_call_id]): Answer(False, part.answered_by, str(part.content))
+                _identify(ctx, calls[part.tool_call_id]): Answer(False, part.answered_by, str(part.content))
                 for part in result.request.parts
                 if isinstance(part, ToolReturnPart) and part.outcome == "denied" and part.tool_call_id in calls
             }
@@ -110,16 +127,17 @@ class AmendsCapability(AbstractCapability[Any]):
         return result
 
     async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
+        """Leaves the scope waiting if the agent has paused."""
         if isinstance(requests := result.output, DeferredToolRequests):
             for call in (*requests.approvals, *requests.calls):
-                suspend(active_scope(), _cause(call))
+                suspend(active_scope(), _digest(call))
         return result
 
 
 def protect(
     tools: Iterable[Tool[Any] | Callable[..., Any]], options_by_name: OptionsByName | None = None
 ) -> list[Tool[Any]]:
-    """Copies of tools that you cannot edit, as if decorated with the options listed. An unlisted tool is refused."""
+    """Returns copies of tools, as if decorated with the options listed. An unlisted tool is refused."""
     if isinstance(tools, pydantic_ai.AbstractToolset):
         raise DefinitionError("protect takes a list of tools; for a FunctionToolset, pass toolset.tools.values()")
     objects = (each if isinstance(each, Tool) else Tool(each) for each in tools)
@@ -127,35 +145,46 @@ def protect(
 
 
 def report_message(report: Report) -> ModelRequest:
-    """Add it to the message history after a run has turned back, or the model believes its bookings stand."""
-    return ModelRequest([UserPromptPart(notice(report))])
+    """Add this to the history after a run has turned back, or the model believes that its bookings stand."""
+    return ModelRequest([UserPromptPart(advice.report_for_conversation(report))])
 
 
 def _decorated(tool: Tool[Any], decorate: Decorate) -> Tool[Any]:
     copied = copy.copy(tool)
-    first = list(inspect.signature(tool.function).parameters)[:1]
+    first = list(signature(tool.function).parameters)[:1]
     copied.function = decorate(tool.function, first if tool.takes_ctx else ())
     copied.function_schema = replace(tool.function_schema, function=copied.function)
     return copied
 
 
-def _identity(call: ToolCallPart) -> str:
-    return identify(call.tool_call_id, call.tool_name, call.args_as_dict())
+def _digest(call: ToolCallPart) -> str:
+    return digest(call.tool_call_id, call.tool_name, call.args_as_dict())
 
 
-def _grant(ctx: RunContext[Any], call: ToolCallPart) -> dict[str, Answer]:
+def _without_id(call: ToolCallPart) -> str:
+    return digest("", call.tool_name, call.args_as_dict())
+
+
+def _responses(ctx: RunContext[Any]) -> list[ModelResponse]:
+    return [message for message in ctx.messages if isinstance(message, ModelResponse)]
+
+
+def _identify(ctx: RunContext[Any], call: ToolCallPart) -> CallId:
+    """Names a call's turn by the run and the time of the model's response, which a saved history keeps."""
+    responses = _responses(ctx)
+    reply = f"{responses[-1].run_id} {responses[-1].timestamp.timestamp()}" if responses else str(ctx.run_id)
+    return ModelCall.identify(_digest(call), len(responses), reply)
+
+
+def _grant(ctx: RunContext[Any], call: ToolCallPart) -> dict[CallId, Answer]:
     """A grant with edited arguments rejects the call that the model made, and the edited one has to ask anew."""
-    response = next((message for message in reversed(ctx.messages) if isinstance(message, ModelResponse)), None)
-    made = (each for each in (response.tool_calls if response else ()) if each.tool_call_id == call.tool_call_id)
-    original = _identity(next(made, call))
-    edited = original != _identity(call)
-    return {original: Answer(not edited, ctx._answered_by, "its arguments were edited" if edited else None)}
+    calls = (each for response in _responses(ctx)[-1:] for each in response.tool_calls)
+    original = next((each for each in calls if each.tool_call_id == call.tool_call_id), call)
+    edited = _digest(original) != _digest(call)
+    note = "its arguments were edited" if edited else None
+    return {_identify(ctx, original): Answer(not edited, ctx._answered_by, note)}
 
 
-def _cause(call: ToolCallPart) -> tuple[str, str]:
-    return "pydantic_ai", call.tool_call_id
-
-
-async def _record(scope: Scope, answers: Mapping[str, Answer]) -> None:
+async def _record(scope: Scope, answers: Mapping[CallId, Answer]) -> None:
     if answers:
-        await asyncio.to_thread(record_by_call, scope, answers)
+        await asyncio.to_thread(record_answers, scope, answers)

@@ -49,6 +49,14 @@ def already_happened(step: str, result: Any) -> str:
     return _equals(step, f"already happened, with the result {shown(result, _LONGEST_RESULT)}")
 
 
+def happened_in_earlier_run(step: str, run_id: str, result: Any) -> str:
+    """The words for a call that was unsettled when its run ended, and has succeeded since."""
+    return (
+        f"This call was not made again: it already happened, as {step} of run {run_id},"
+        f" with the result {shown(result, _LONGEST_RESULT)}. Repeat it only if the user wants it twice."
+    )
+
+
 def already_queued(step: str) -> str:
     return _equals(step, "is already queued")
 

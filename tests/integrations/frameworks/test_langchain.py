@@ -20,11 +20,11 @@ from langgraph.prebuilt import InjectedState
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel, ValidationError
 
-from amends import DecisionError, DefinitionError, Orchestrator, SagaFailed, compensable, current
+from amends import DecisionError, DefinitionError, Failed, Orchestrator, SagaFailed, compensable, current
 from amends.integrations.langchain import AmendsMiddleware, protect, tool_node, watch
 from frameworks.rig import call
 from frameworks.with_langchain import PROMPT, THREAD, by_hand, scripted, told
-from support.world import LOST_REPLY, REFUSED
+from support.world import LOST_REPLY, REFUSED, raising
 
 TRIP = [call("flight")], [call("hotel")]
 
@@ -197,6 +197,16 @@ def test_an_error_handler_keeps_its_words_for_a_failure_but_hides_no_doubt_or_ap
     assert result["__interrupt__"][0].value["name"] == "payment"
 
 
+def test_an_error_handlers_words_lose_the_secrets_of_the_error(travel, orchestrator):
+    travel.world.script("flight", raising(lambda: Failed("https://air.example/book?key=hunter2 said no")))
+    model = scripted([call("flight")])
+
+    with orchestrator.scope(atomic=False):
+        watch(by_hand(model, tool_node(travel.tools, handle_tool_errors=True)).compile()).invoke(PROMPT)
+
+    assert "book?key=*** said no" in told(model)["flight"]
+
+
 def test_the_retry_middleware_does_not_repeat_a_lost_reply(travel, orchestrator):
     travel.world.script("hotel", LOST_REPLY)
     model = scripted([call("hotel")])
@@ -335,9 +345,11 @@ def test_a_tool_with_an_artifact_can_be_replayed_or_queued(orchestrator, defer):
         made.append("chart")
         return "drawn", {"points": 3}
 
+    turn = scripted([call("draw")]).invoke("Draw.")
     with orchestrator.scope():
         for _ in range(2):
-            result = watch(agent_with(scripted([call("draw")]), [draw])).invoke(PROMPT, THREAD)
+            graph = StateGraph(MessagesState).add_node("tools", tool_node([draw])).add_edge(START, "tools")
+            result = watch(graph.compile()).invoke({"messages": [turn]})
 
     (reply,) = (each for each in result["messages"] if isinstance(each, ToolMessage))
     assert (made, reply.artifact) == (["chart"], None if defer else {"points": 3})

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+from mcp import MCPError
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context, Elicit, Resolve
 from pydantic import BaseModel
@@ -44,6 +45,19 @@ def dictate(name: str, answer: Annotated[Answer, Resolve(ask)]) -> str:
 @server.tool()
 def remove(name: str) -> None:
     (notes / name).unlink()
+
+
+@server.tool()
+def stumble(name: str, code: int) -> None:
+    (notes / name).write_text("written")
+    raise MCPError(code, "after the effect")
+
+
+@server.tool(structured_output=False)
+def append(name: str, text: str) -> str:
+    with (notes / name).open("a") as note:
+        note.write(text)
+    return text
 
 
 @server.tool()

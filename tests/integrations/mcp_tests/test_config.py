@@ -8,7 +8,7 @@ from .helpers import MEMORY_CONFIG, NEEDS_EXTRA
 
 pytest.importorskip("mcp", reason=NEEDS_EXTRA)
 
-from amends.integrations.mcp.config import load, misfit
+from amends.integrations.mcp.config import incompatibility, load
 from amends.integrations.mcp.expressions import Expression
 
 ADD = '[tools.add]\nclass = "automatic"\nundo.tool = "remove"\n'
@@ -28,7 +28,7 @@ def read(tmp_path):
     [
         ("", "tools: is missing"),
         ("[tools]", "tools: lists no tool"),
-        ("[tool.add]", "tool: no such key; did you mean tools?"),
+        ("[tool.add]", "tool: no such key; did you mean 'tools'?"),
         ("[tools.add\n", "line 1"),
         ("[[tools]]", "tools: must be a table"),
         ('tools.add = "read_only"', "tools.add: must be a table"),
@@ -40,21 +40,22 @@ def read(tmp_path):
         ('[tools.add]\nclass = "automatic"\nundo = "remove"', "tools.add.undo: must be a table"),
         ('[tools.add]\nclass = "read_only"\napproval = true', "tools.add.approval: a read_only tool"),
         (ADD.replace("automatic", "irreversible"), "tools.add.undo: an irreversible tool has none"),
-        (ADD + "Timeout = 3", "tools.add.Timeout: no such key; did you mean timeout?"),
+        (ADD + "Timeout = 3", "tools.add.Timeout: no such key; did you mean 'timeout'?"),
         (ADD + "timeout = 0", "tools.add.timeout: must be greater than 0"),
         (ADD + "timeout = nan", "tools.add.timeout: must be"),
         (ADD + 'approval = "no"', "tools.add.approval: must be a valid boolean"),
-        (ADD + "undo.args = {}", "tools.add.undo.args: no such key; did you mean arguments?"),
+        (ADD + "undo.args = {}", "tools.add.undo.args: no such key; did you mean 'arguments'?"),
         (ADD + 'undo.arguments.id = "result.["', "tools.add.undo.arguments.id: 'result.[' is not JMESPath"),
         (ADD + 'undo.arguments.id = ""', "tools.add.undo.arguments.id: '' is not JMESPath"),
         (ADD + 'undo.arguments.id = "[results.id]"', "tools.add.undo.arguments.id: 'results' means nothing here"),
         (ADD + 'undo.arguments.id = "eval(result)"', "tools.add.undo.arguments.id: JMESPath has no function eval"),
         (ADD + 'undo.arguments.id = ["result.id"]', "tools.add.undo.arguments.id: must be a JMESPath expression"),
         (ADD + 'undo.arguments.id = "snapshot.id"', "tools.add.undo.arguments.id: reads snapshot"),
+        (ADD + "undo.reread = false", "tools.add.undo.reread: applies only to an undo whose arguments read snapshot"),
         (ADD + "failed_if = true", "tools.add.failed_if: must be a JMESPath expression"),
         (ADD + 'snapshot.tool = "add"', "tools.add.snapshot.tool: 'add' must be listed with"),
         (ADD + 'lookup.tool = "find"', "tools.add.lookup.absent_if: is missing"),
-        (ADD + 'depends_on = ["ad"]', "tools.add.depends_on: 'ad' is not listed; did you mean add?"),
+        (ADD + 'depends_on = ["ad"]', "tools.add.depends_on: 'ad' is not listed; did you mean 'add'?"),
     ],
 )
 def test_a_wrong_config_names_the_key(read, text, message):
@@ -81,13 +82,13 @@ def test_arguments_come_from_the_call_its_result_or_constants(read):
 @pytest.mark.parametrize(
     ("schemas", "message"),
     [
-        ({"adds": {}}, "tools.add: the server has no such tool; did you mean adds?"),
+        ({"adds": {}}, "tools.add: the server has no such tool; did you mean 'adds'?"),
         ({"add": {}}, "tools.add.undo.tool: the server has no tool 'remove'"),
         ({"add": {}, "remove": {"required": ["id"]}}, "tools.add.undo.arguments.id: is missing"),
     ],
 )
 def test_a_rule_that_does_not_fit_the_server_names_the_key(read, schemas, message):
-    assert misfit("add", read(ADD).tools["add"], schemas).startswith(message)
+    assert incompatibility("add", read(ADD).tools["add"], schemas).startswith(message)
 
 
 @pytest.mark.parametrize("text", ["result.di", "result.items[].di", "result.items[].{id: di}", "result.items[5]"])

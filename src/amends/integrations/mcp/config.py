@@ -3,14 +3,14 @@
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from difflib import get_close_matches
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 from amends import DefinitionError
+from amends.adapters import suggestion
 from amends.integrations.mcp.controls import NAMES
 from amends.integrations.mcp.expressions import Expression
 from amends.integrations.mcp.session import IDLE
@@ -67,6 +67,10 @@ class Call(Table):
 class Undo(Helper, Call):
     arguments: dict[str, Annotated[Expression, _argument("arguments", "result", "snapshot")]] = {}
     window: Seconds | None = None
+    reread: bool = True
+
+    def reads(self, name: str) -> bool:
+        return any(name in expression.names for expression in self.arguments.values())
 
 
 class Rule(Call):
@@ -111,16 +115,11 @@ def load(path: Path) -> Config:
 
 
 def key(*parts: object) -> str:
-    """As TOML spells it."""
+    """Returns a dotted key as TOML spells it."""
     words = (str(part) for part in parts if part != "[key]")
     return ".".join(
         word if re.fullmatch(r"[\w-]+", word, re.A) else json.dumps(word, ensure_ascii=False) for word in words
     )
-
-
-def suggestion(word: str, choices: Collection[str]) -> str:
-    close = get_close_matches(word.lower(), choices, 1)
-    return f"did you mean {close[0]}?" if close else f"choose from: {', '.join(choices) or 'none'}"
 
 
 def _problem(error: Any) -> str:
@@ -159,6 +158,8 @@ def _rule_contradictions(rule: Rule, rules: Mapping[str, Rule]) -> Iterator[tupl
         yield "undo", 'an irreversible tool has none; for a call that only corrects it, use class = "mitigable"'
     if rule.kind != "irreversible" and not rule.undo:
         yield "undo", f"is missing; a tool that is {rule.kind} needs one"
+    if rule.undo and "reread" in rule.undo.model_fields_set and not rule.undo.reads("snapshot"):
+        yield "undo", "reread", "applies only to an undo whose arguments read snapshot"
     for other in rule.depends_on:
         if other not in rules:
             yield "depends_on", f"{other!r} is not listed; {suggestion(other, rules)}"
@@ -172,8 +173,8 @@ def _rule_contradictions(rule: Rule, rules: Mapping[str, Rule]) -> Iterator[tupl
                 yield option, *place, "reads snapshot, and this tool has none"
 
 
-def misfit(name: str, rule: Rule, schemas: Mapping[str, Any]) -> str | None:
-    """Why a rule does not fit the server's tools, given as their input schemas by name."""
+def incompatibility(name: str, rule: Rule, schemas: Mapping[str, Any]) -> str | None:
+    """Says why a rule does not fit the server's tools, given as their input schemas by name."""
     if name not in schemas:
         return f"{key('tools', name)}: the server has no such tool; {suggestion(name, schemas)}"
     for option, helper in rule.helpers.items():

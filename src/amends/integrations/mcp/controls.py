@@ -1,4 +1,4 @@
-"""What a model gets from us: tools to see, commit and undo its run, though none to approve, and the truth in words."""
+"""The tools with which a model sees, commits and undoes its run, and the words for its errors. None can approve."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -7,8 +7,9 @@ from mcp.server.extension import ToolBinding
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from amends import AmendsError, ApprovalRequired, Failed, LedgerError, RunBusy, RunClosed, Transient
-from amends.integrations.mcp.session import Session, who_decides
+from amends import AmendsError, ApprovalRequired, Failed, LedgerError, RunBusy, RunClosed, Scope, Transient
+from amends.adapters import advice, error_words
+from amends.integrations.mcp.session import Session
 
 T = TypeVar("T")
 NAMES = ("amends_report", "amends_commit", "amends_undo")
@@ -49,14 +50,12 @@ async def _answer(work: Awaitable[T]) -> T:
         raise ToolError(str(error)) from error
 
 
-def explain(tool: str, error: Exception, ledger: str | None) -> str:
-    """For whatever a call in a scope raises. A tool's own exception gets this far only if it had no effect."""
+def explain(tool: str, error: Exception, ledger: str | None, scope: Scope | None = None) -> str:
+    """Returns words for any error, including those that would stop an agent, since a server cannot stop its client."""
     if isinstance(error, ApprovalRequired):
-        return f"{error} {who_decides(ledger)} Once they have approved it, make the same call again."
-    if isinstance(error, AmendsError) and error.states_outcome:
-        return str(error)
-    if isinstance(error, LedgerError | RunClosed | RunBusy):  # these can strike after the call was sent
-        return f"The outcome of {tool} is unknown ({error}). Do not try another way; tell the user to check it."
+        return f"{error} {advice.who_decides(ledger)} Once they have approved it, make the same call again."
+    if isinstance(error, LedgerError | RunClosed | RunBusy) and not error.states_outcome:
+        return advice.unknown(tool, str(error))  # these can come after the call was sent
     if isinstance(error, AmendsError) and not isinstance(error, Failed | Transient):
         return str(error)
-    return f"{tool} failed, with no effect: {str(error) or type(error).__name__}"
+    return error_words(tool, error, scope)

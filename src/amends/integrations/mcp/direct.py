@@ -8,11 +8,11 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import Tool
 
 from amends import AmendsError, Orchestrator, Report
+from amends.adapters import printable
 from amends.integrations.mcp.config import Config, key
 from amends.integrations.mcp.controls import NAMES
 from amends.integrations.mcp.remote import Json, remote_tools
 from amends.integrations.mcp.upstream import find_program, server_environment
-from amends.report.text import printable
 
 _HEADER = """\
 # Rules for `amends mcp`. Every tool begins as irreversible: each call waits for a person, and nothing undoes it.

@@ -1,10 +1,10 @@
-"""The JMESPath expressions of a config: checked when it is read, and strict where a slip would pass for an undo."""
+"""The JMESPath expressions of a config: checked when it is read, and strict where a mistake would pass for an undo."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from amends import Failed
-from amends.extras import needs_extra
+from amends.adapters import needs_extra
 
 with needs_extra("mcp"):
     import jmespath
@@ -42,20 +42,20 @@ class Expression:
         return not (value is False or _is_empty(value))
 
     def value(self, data: Mapping[str, Any]) -> Any:
-        """JMESPath makes null or [] of a misspelt field, and an undo of nothing would report success."""
-        interpreter = _Watchful()
+        """Raises `Failed` for a misspelt field, which JMESPath makes null or [], so that an undo would do nothing."""
+        interpreter = _FieldTracker()
         try:
             value = interpreter.visit(self._tree, data)
         except JMESPathError as error:
             raise Failed(f"{self.text} cannot be worked out: {error}") from None
         missing = sorted(interpreter.sought - interpreter.found)
-        if value is None or (missing and _is_hollow(value)):
+        if value is None or (missing and _has_empty_part(value)):
             why = f": there is no field {missing[0]!r}" if missing else ""
             raise Failed(f"{self.text} found nothing{why}")
         return value
 
 
-class _Watchful(TreeInterpreter):
+class _FieldTracker(TreeInterpreter):
     def __init__(self) -> None:
         super().__init__()
         self.sought: set[str] = set()
@@ -72,9 +72,9 @@ def _is_empty(value: Any) -> bool:
     return value is None or value in ("", [], {})
 
 
-def _is_hollow(value: Any) -> bool:
+def _has_empty_part(value: Any) -> bool:
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return _is_empty(value) or any(map(_is_hollow, parts))
+    return _is_empty(value) or any(map(_has_empty_part, parts))
 
 
 def _children(node: Node) -> list[Node]:

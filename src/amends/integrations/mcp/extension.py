@@ -17,14 +17,11 @@ from mcp.server.mcpserver.resolve import returns_input_required
 from mcp.types import CallToolRequestParams
 
 from amends import Deferred, DefinitionError, Orchestrator, Scope
-from amends.definition.context import place
-from amends.definition.options import Duration, seconds
-from amends.definition.tool import Tool
+from amends.adapters import Duration, Tool, place, running_loop, seconds
+from amends.integrations.mcp.abandoned import AbandonedCall
 from amends.integrations.mcp.controls import control_tools, explain
-from amends.integrations.mcp.held import HeldScope
-from amends.integrations.mcp.session import IDLE, Session, identified, unfinished_runs
-from amends.integrations.mcp.unheard import Made, take_up
-from amends.runtime.threads import running_loop
+from amends.integrations.mcp.open_scope import OpenScope
+from amends.integrations.mcp.session import IDLE, Session, client_call_id, unfinished_runs
 
 Request: TypeAlias = ServerRequestContext[Any, Any]
 
@@ -104,13 +101,14 @@ class Amends(Extension):
 
 
 class _Request:
-    """Where a tool finds itself during a request. Only a decorated one comes here, so no other begins a run."""
+    """Takes the calls of decorated tools during one request. Other tools never reach it, so they begin no run."""
 
     def __init__(self, session: Callable[[], Session], meta: Mapping[str, Any] | None, ledger: str | None) -> None:
         self.session, self._ledger, self._loop = session, ledger, asyncio.get_running_loop()
         self._meta, self._calls = meta, itertools.count(1)
         self.over, self._abandoned = asyncio.Event(), asyncio.Event()
-        self._made: list[tuple[HeldScope, Made]] = []
+        self._scope: Scope | None = None  # of the latest call
+        self._made: list[tuple[OpenScope, AbandonedCall]] = []
 
     async def watch(self) -> None:
         """Hears of a cancellation at once, which a handler that is waiting for a thread does not."""
@@ -119,67 +117,72 @@ class _Request:
         except asyncio.CancelledError:
             self._abandoned.set()
             raise
-        for held, made in self._made:
-            held.unheard.remove(made)
+        for opened, made in self._made:
+            opened.abandoned.remove(made)
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._explained(tool), identified(self._meta, next(self._calls)):
+        with self._explained(tool), client_call_id(self._meta, next(self._calls)):
             if running_loop() is self._loop:
                 raise DefinitionError(f"{tool.name} was not called: it is sync; use asyncio.to_thread to call it")
-            made, scope, part = asyncio.run_coroutine_threadsafe(self._join(tool, args, kwargs), self._loop).result()
+            made, scope, release = asyncio.run_coroutine_threadsafe(
+                self._acquire(tool, args, kwargs), self._loop
+            ).result()
             try:
                 if not made.succeeded:
                     made.result, made.succeeded = scope.call(tool, args, kwargs), True
                 return _unless_queued(made.result)
             finally:
-                self._loop.call_soon_threadsafe(part)
+                self._loop.call_soon_threadsafe(release)
 
     async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._explained(tool), identified(self._meta, next(self._calls)):
-            made, scope, part = await self._join(tool, args, kwargs)
+        with self._explained(tool), client_call_id(self._meta, next(self._calls)):
+            made, scope, release = await self._acquire(tool, args, kwargs)
             try:
                 if not made.succeeded:
                     made.result, made.succeeded = await scope.acall(tool, args, kwargs), True
                 return _unless_queued(made.result)
             finally:
-                part()
+                release()
 
-    async def _join(
+    async def _acquire(
         self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Made, Scope, Callable[[], None]]:
-        """The call, the scope to make it in unless it has succeeded already, and what to do afterwards."""
+    ) -> tuple[AbandonedCall, Scope, Callable[[], None]]:
+        """Returns the call, the scope to make it in unless it has succeeded already, and what releases that scope."""
         if returns_input_required(tool.action.function.fn):
             raise DefinitionError(
                 f"{tool.name} was not called: a question that it returned would pass for its result."
                 " Ask through a Resolve(...) parameter."
             )
         session = self.session()
-        made = Made((tool.name, tool.store_arguments(tool.by_name(args, kwargs))[0]), self._abandoned)
-        held = await session.join(*made.call)
+        made = AbandonedCall((tool.name, tool.store_arguments(tool.by_name(args, kwargs))[0]), self._abandoned)
+        opened = await session.acquire(*made.tool_and_arguments)
+        self._scope = opened.scope
 
-        def part() -> None:
+        def release() -> None:
             made.ended.set()
-            session.part(held)
+            session.release(opened)
 
         if not tool.read_only:
             try:
-                await take_up(held.unheard, made)
+                await made.adopt_result(opened.abandoned)
             except BaseException:
-                part()
+                release()
                 raise
-            held.unheard.append(made)
-            self._made.append((held, made))
-        return made, held.scope, part
+            opened.abandoned.append(made)
+            self._made.append((opened, made))
+        return made, opened.scope, release
 
     @contextmanager
     def _explained(self, tool: Tool) -> Iterator[None]:
-        """The SDK hides the text of any exception but its own."""
+        """Turns an error into a `ToolError`, because the SDK hides the text of any other."""
         try:
             yield
-        except (ToolError, MCPError):
+        except MCPError:
             raise
+        except ToolError as error:
+            raise ToolError(self._scope.redact(str(error)) if self._scope else str(error)) from error
         except Exception as error:
-            raise ToolError(explain(tool.name, error, self._ledger)) from error
+            raise ToolError(explain(tool.name, error, self._ledger, self._scope)) from error
 
 
 def _unless_queued(result: Any) -> Any:

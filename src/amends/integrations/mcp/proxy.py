@@ -10,13 +10,29 @@ from mcp import types
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
-from amends import AmbiguousCall, DefinitionError, Orchestrator
-from amends.integrations.mcp.config import Config, key, misfit
+from amends import AmbiguousCall, DefinitionError, Orchestrator, OutcomeUnknown
+from amends.adapters import printable
+from amends.integrations.mcp.config import Config, incompatibility, key
 from amends.integrations.mcp.controls import NAMES, control_tools, explain
-from amends.integrations.mcp.remote import Json, Question, Refused, Response, Tools, asked, text_block
-from amends.integrations.mcp.session import Session, identified
+from amends.integrations.mcp.remote import (
+    Json,
+    Question,
+    Refused,
+    Response,
+    ServerError,
+    Tools,
+    client_params,
+    text_block,
+)
+from amends.integrations.mcp.session import Session, client_call_id
 from amends.integrations.mcp.upstream import Upstream, decode, encode
-from amends.report.text import printable
+
+# A client acts on these codes, so it must see them. They prove nothing, since a tool that has acted can raise them.
+_FOR_THE_CLIENT = (
+    types.MISSING_REQUIRED_CLIENT_CAPABILITY,
+    types.UNSUPPORTED_PROTOCOL_VERSION,
+    types.URL_ELICITATION_REQUIRED,
+)
 
 
 class Proxy:
@@ -113,6 +129,11 @@ class Proxy:
             return question.response.message
         except Refused as refusal:
             return _noted(refusal.response, f"{name} failed, with no effect.", isError=True)
+        except OutcomeUnknown as unknown:
+            cause = unknown.__cause__
+            if isinstance(cause, ServerError) and cause.error.get("code") in _FOR_THE_CLIENT:
+                return {"error": cause.error | {"message": str(unknown)}}
+            return _tool_error(str(unknown))
         except AmbiguousCall as repeat:
             return (
                 _tool_error(str(repeat)) if repeat.result is None else _noted(Response.of(repeat.result), str(repeat))
@@ -121,19 +142,19 @@ class Proxy:
             return _tool_error(explain(name, error, self._ledger))
 
     async def _call(self, name: str, arguments: Json, params: Json) -> Response:
-        await self._check_fit(name)
-        held = await self._session.join(f"{self._server}.{name}", {"arguments": arguments})
+        await self._check_config(name)
+        opened = await self._session.acquire(f"{self._server}.{name}", {"arguments": arguments})
         try:
-            asked.set(params)
-            with identified(params.get("_meta")):
-                outcome = await held.scope.bind(self._tools[name])(arguments)
+            client_params.set(params)
+            with client_call_id(params.get("_meta")):
+                outcome = await opened.scope.bind(self._tools[name])(arguments)
         finally:
-            self._session.part(held)
+            self._session.release(opened)
         return outcome if isinstance(outcome, Response) else Response.of(outcome)
 
-    async def _check_fit(self, name: str) -> None:
-        """An undo that could never work is found out before the effect."""
-        problem = partial(misfit, name, self._rules[name])
+    async def _check_config(self, name: str) -> None:
+        """Checks the tool's rule against the server's schemas, so that an undo that cannot work is found in time."""
+        problem = partial(incompatibility, name, self._rules[name])
         if problem(self._schemas):
             self._schemas = await self._upstream.schemas()
             if found := problem(self._schemas):

@@ -1,6 +1,7 @@
 """A server's tools as decorated tools, made from the rules of a config."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -8,8 +9,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
-
-from mcp import types
 
 from amends import AmendsError, Compensation, Failed, Paused, compensable, current
 from amends.integrations.mcp.config import Call, Config, Helper, Lookup, Rule, Undo
@@ -19,16 +18,8 @@ CallTool: TypeAlias = Callable[[Json], Awaitable[Json]]  # from the params of `t
 Tools: TypeAlias = dict[str, Callable[[Json], Awaitable[Any]]]
 KEY = "amends/key"  # in a request's `_meta`
 
-# The protocol turns a request away with these before it reaches a tool, and the client needs to see them.
-_TURNED_AWAY = (
-    types.METHOD_NOT_FOUND,
-    types.MISSING_REQUIRED_CLIENT_CAPABILITY,
-    types.UNSUPPORTED_PROTOCOL_VERSION,
-    types.URL_ELICITATION_REQUIRED,
-)
-
 # The client's own params, while it waits for the call. A worker makes a call without them.
-asked: ContextVar[Json | None] = ContextVar("amends.mcp.asked", default=None)
+client_params: ContextVar[Json | None] = ContextVar("amends.mcp.client_params", default=None)
 
 
 @dataclass(frozen=True)
@@ -39,7 +30,7 @@ class Response:
 
     @classmethod
     def of(cls, value: Any) -> "Response":
-        """The reverse of `value`."""
+        """Builds a response whose `value` is this."""
         result: Json = {"content": [text_block(value if isinstance(value, str) else json.dumps(value))]}
         return cls({"result": result | ({"structuredContent": value} if isinstance(value, dict) else {})})
 
@@ -53,7 +44,7 @@ class Response:
 
     @property
     def error(self) -> str:
-        """Empty unless it is one."""
+        """The error's text, or nothing if the response is no error."""
         if error := self.message.get("error"):
             return f"MCP error {error.get('code')}: {error.get('message')}"
         return (self.text or "an error with no text") if self.result.get("isError") else ""
@@ -70,10 +61,19 @@ class Response:
 
 
 class ServerError(AmendsError):
-    """An answer that does not say whether the call had an effect."""
+    """An answer that does not say whether the call had an effect.
+
+    No error code says so by itself: even "method not found" can come from a request that the tool made after acting.
+    """
+
+    def __init__(self, response: Response) -> None:
+        super().__init__(response.error or "the server's answer is not a finished result")
+        self.error: Json = response.message.get("error") or {}
 
 
 class Refused(Failed):
+    """An answer that the config's `failed_if` takes as proof of no effect."""
+
     def __init__(self, response: Response) -> None:
         super().__init__(response.error or response.text)
         self.response = response
@@ -92,13 +92,13 @@ def text_block(text: str) -> Json:
 
 
 def server_name(config: Config, path: Path, command: Sequence[str]) -> str:
-    """Begins each tool's name in the ledger, so that no run is ever carried on against another server."""
+    """Returns the prefix of each tool's name in the ledger, so that no run is continued against another server."""
     digest = hashlib.sha256(json.dumps(list(command)).encode()).hexdigest()[:6]
     return config.name or f"{path.stem.replace('#', '')[:100]}-{digest}"
 
 
 def remote_tools(server: str, config: Config, call_tool: CallTool) -> Tools:
-    """Each takes a call's arguments, and gives a `Response`, or the `value` of an earlier one."""
+    """Returns tools that take a call's arguments, and give a `Response`, or the `value` of an earlier one."""
     effects = {name: rule for name, rule in config.tools.items() if rule.kind != "read_only"}
     return {name: _Remote(name, rule, call_tool).decorated(server) for name, rule in effects.items()}
 
@@ -111,7 +111,9 @@ class _Remote:
         rule = self._rule
 
         async def act(arguments: Json) -> Response:
-            return await self._attempt(rule, {**(asked.get() or {}), "name": self._name, "arguments": arguments})
+            return await self._attempt(
+                rule, {**(client_params.get() or {}), "name": self._name, "arguments": arguments}
+            )
 
         async def record(result: Response) -> Any:
             return result.value
@@ -121,6 +123,7 @@ class _Remote:
             options["correct" if rule.kind == "mitigable" else "compensate"] = self._compensation(rule.undo)
         if rule.snapshot:
             options["snapshot"] = self._snapshot(rule.snapshot)
+            options["target"] = _target(server, rule.snapshot)
         if rule.lookup:
             options["lookup"] = self._lookup(rule.lookup)
         return compensable(
@@ -140,11 +143,10 @@ class _Remote:
         if kind == "input_required":
             raise Question(response) if call is self._rule else Refused(Response.of("the server asked for input"))
         seen = {"arguments": params["arguments"], "result": response.value, "error": response.error}
-        code = (response.message.get("error") or {}).get("code")
-        if code in _TURNED_AWAY or (call.failed_if and call.failed_if.holds(seen)):
+        if call.failed_if and call.failed_if.holds(seen):
             raise Refused(response)
         if response.error or kind != "complete" or not response.result:
-            raise ServerError(response.error or "the server's answer is not a finished result")
+            raise ServerError(response)
         return response
 
     async def _read(self, helper: Helper, data: Json) -> Response:
@@ -154,15 +156,18 @@ class _Remote:
         return response
 
     def _compensation(self, undo: Undo) -> Compensation:
-        async def with_result(arguments: Json, result: Any, snapshot: Any = None) -> None:
+        async def compensate(arguments: Json, result: Any = None, snapshot: Any = None) -> None:
             filled = undo.filled({"arguments": arguments, "result": result, "snapshot": snapshot})
             await self._attempt(undo, {"name": undo.tool, "arguments": filled})
 
-        async def without_result(arguments: Json, snapshot: Any = None) -> None:
-            await with_result(arguments, None, snapshot)
-
-        needs_result = any("result" in expression.names for expression in undo.arguments.values())
-        return Compensation(with_result if needs_result else without_result, window=undo.window, **_call_options(undo))
+        # It names only what it reads: naming `result` makes it need one, and naming `snapshot` makes that its guard.
+        names = ["arguments", *filter(undo.reads, ("result", "snapshot"))]
+        vars(compensate)["__signature__"] = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        return Compensation(
+            compensate, window=undo.window, reread=None if undo.reread else False, **_call_options(undo)
+        )
 
     def _snapshot(self, helper: Helper) -> Callable[..., Awaitable[Any]]:
         async def snapshot(arguments: Json) -> Any:
@@ -181,10 +186,20 @@ class _Remote:
             if lookup.absent_if.holds(data):
                 return None
             if response.error:
-                raise ServerError(response.error)
+                raise ServerError(response)
             return lookup.result.holds(data) and Response.of(lookup.result.value(data))
 
         return look_up
+
+
+def _target(server: str, snapshot: Helper) -> Callable[[Json], str]:
+    """A call's target is what its snapshot reads, so tools that change one document are undone newest first."""
+
+    def target(arguments: Json) -> str:
+        text = json.dumps(snapshot.filled({"arguments": arguments}), sort_keys=True)
+        return f"{server}.{snapshot.tool} {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+    return target
 
 
 def _call_options(call: Call) -> Json:

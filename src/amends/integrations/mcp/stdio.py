@@ -16,15 +16,15 @@ from amends.integrations.mcp.remote import remote_tools
 from amends.integrations.mcp.session import Session, unfinished_runs
 from amends.integrations.mcp.upstream import Upstream
 
-_HURRY = 1.0  # seconds to end the run in, after a signal or the server's exit; recovery does the rest
+_SHUTDOWN = 1.0  # seconds to end the run in, after a signal or the server's exit; recovery does the rest
 
 
 async def serve(config: Config, server: str, command: Sequence[str], orchestrate: Callable[..., Orchestrator]) -> None:
-    """`orchestrate` opens the ledger, given the `tools`."""
-    loop, leaving, hurried = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    """Runs the proxy until its client or its server goes. `orchestrate` opens the ledger, given the `tools`."""
+    loop, leaving, interrupted = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
-    def hurry(*_: object) -> None:
-        for event in (leaving, hurried):
+    def interrupt(*_: object) -> None:
+        for event in (leaving, interrupted):
             loop.call_soon_threadsafe(event.set)
 
     upstream = await Upstream.start(command)
@@ -34,26 +34,26 @@ async def serve(config: Config, server: str, command: Sequence[str], orchestrate
             session = Session(orchestrator, {"mcp": server}, config.idle, await unfinished_runs(orchestrator))
             proxy = Proxy(config, server, tools, orchestrator, session, upstream, _write)
             relay = asyncio.create_task(_relay(upstream, proxy))
-            relay.add_done_callback(hurry)
+            relay.add_done_callback(interrupt)
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, hurry)
+                signal.signal(number, interrupt)
             threading.Thread(target=_read, args=(loop, proxy, leaving), daemon=True).start()
 
             life = asyncio.create_task(_live(orchestrator, session, proxy, leaving))
-            await _either(life, hurried)
-            if (await asyncio.wait([life], timeout=_HURRY))[0]:
+            await _either(life, interrupted)
+            if (await asyncio.wait([life], timeout=_SHUTDOWN))[0]:
                 life.result()
             if crashed := relay.done():
                 relay.result()
     finally:
         status = await upstream.stop()
-    await asyncio.wait([relay], timeout=_HURRY)  # the answers to whatever passed through
+    await asyncio.wait([relay], timeout=_SHUTDOWN)  # the answers to whatever passed through
     if crashed and status:
         raise AmendsError(f"the server stopped with status {status}")
 
 
 async def _live(orchestrator: Orchestrator, session: Session, proxy: Proxy, leaving: asyncio.Event) -> None:
-    """A worker carries out what people decide elsewhere, and picks up after proxies that died."""
+    """Runs a worker until the client leaves. It carries out people's decisions, and finishes dead proxies' runs."""
 
     async def work() -> None:
         await _either(asyncio.create_task(proxy.introduced.wait()), leaving)

@@ -20,7 +20,7 @@ _ENVELOPE = (types.PROTOCOL_VERSION_META_KEY, types.CLIENT_INFO_META_KEY, types.
 
 
 def server_environment() -> dict[str, str]:
-    """All of ours, but for what would let a server into the ledger."""
+    """Returns our environment, without what would let a server into the ledger."""
     return {name: value for name, value in os.environ.items() if name not in ("AMENDS_AUDIT_KEY", "AMENDS_LEDGER")}
 
 
@@ -35,7 +35,7 @@ def encode(message: Json) -> bytes:
 
 
 def decode(line: bytes) -> Any:
-    """None for a line that is not JSON."""
+    """Returns None for a line that is not JSON."""
     with suppress(ValueError, RecursionError):
         return json.loads(line.decode(errors="replace"))
     return None
@@ -72,7 +72,7 @@ class Upstream:
             self._input.write(line)
 
     async def request(self, method: str, params: Json) -> Json:
-        """The whole response. Being cancelled cancels the request."""
+        """Returns the whole response. Being cancelled cancels the request."""
         if self._gone:
             raise Transient("the server has stopped")
         id = f"{self._prefix}{next(self._serial)}"
@@ -89,7 +89,7 @@ class Upstream:
             del self._pending[id]
 
     async def schemas(self) -> Json:
-        """The input schema of each tool."""
+        """Returns the input schema of each tool."""
         found: Json = {}
         cursors: list[str] = []
         while True:
@@ -102,7 +102,7 @@ class Upstream:
             cursors.append(cursor)
 
     async def messages(self) -> AsyncIterator[tuple[bytes, Any]]:
-        """Each line that is meant for the client, as it came and decoded, until the server stops."""
+        """Yields each line that is meant for the client, as it came and decoded, until the server stops."""
         try:
             async for line in self._output:
                 message = decode(line)

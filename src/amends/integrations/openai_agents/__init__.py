@@ -1,8 +1,7 @@
 """The OpenAI Agents SDK: give an agent `protect(tools)`, and run it with this `Runner`."""
 
-from amends.extras import needs_extra
-from amends.integrations.bridge.calls import notice
-from amends.report.model import Report
+from amends import Report
+from amends.adapters import advice, needs_extra
 
 with needs_extra("openai-agents"):
     from agents import TResponseInputItem
@@ -14,5 +13,5 @@ __all__ = ["Runner", "protect", "report_message"]
 
 
 def report_message(report: Report) -> TResponseInputItem:
-    """Add it to the input or session after a run has turned back, or the model believes its bookings stand."""
-    return {"role": "user", "content": notice(report)}
+    """Add this to the input or session after a run has turned back, or the model believes that its bookings stand."""
+    return {"role": "user", "content": advice.report_for_conversation(report)}

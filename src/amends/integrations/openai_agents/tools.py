@@ -7,33 +7,41 @@ import json
 import keyword
 from collections.abc import Iterable
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import fields, replace
 from typing import Any, TypeVar, cast
 
 import agents
 from agents import FunctionTool, RunContextWrapper, default_tool_error_function, function_tool
-from agents.tool import set_function_tool_failure_error_function
 from agents.tool_context import ToolContext
 from agents.tool_guardrails import ToolGuardrailFunctionOutput, ToolInputGuardrail, ToolInputGuardrailData
-from agents.util._approvals import evaluate_function_tool_approval
 
-from amends.definition.context import place, tool_call
-from amends.definition.tool import Tool, tool_of
-from amends.errors import ApprovalRequired, DefinitionError, NoActiveRun
-from amends.integrations.bridge.answers import withdraw
-from amends.integrations.bridge.calls import ModelCall, active_scope, identify, timed_out
-from amends.integrations.bridge.protecting import Decorate, OptionsByName, protect_each
-from amends.runtime.scope import Scope
+from amends import ApprovalRequired, DefinitionError, NoActiveRun, Scope
+from amends.adapters import (
+    Decorate,
+    ModelCall,
+    OptionsByName,
+    Tool,
+    active_scope,
+    advice,
+    place,
+    private_names,
+    protect_each,
+    tool_of,
+    withdraw,
+)
+from amends.integrations.openai_agents.turns import Turns, current_turns
+
+with private_names("openai-agents"):
+    from agents.tool import set_function_tool_failure_error_function
+    from agents.util._approvals import evaluate_function_tool_approval
 
 T = TypeVar("T", bound=agents.Tool)
-watched: ContextVar[bool] = ContextVar("amends.openai_agents.watched", default=False)
 
 
 def protect(tools: Iterable[T], options_by_name: OptionsByName | None = None) -> list[T]:
-    """Copies of an agent's tools, joined to the scope.
+    """Returns copies of an agent's tools that report to the scope.
 
-    One that is not decorated must be listed, and then acts as if it were decorated with those options.
+    A tool that is not decorated must be listed, and then acts as if it were decorated with those options.
     """
     listed = list(tools)
     for each in listed:
@@ -41,34 +49,29 @@ def protect(tools: Iterable[T], options_by_name: OptionsByName | None = None) ->
             raise DefinitionError(f"protect: {each!r} is not one of the SDK's tools; wrap it in function_tool")
     named = ((getattr(each, "qualified_name", each.name), each) for each in listed)
     return [
-        cast(T, JoinedTool.around(each)) if isinstance(each, FunctionTool) else each
+        cast(T, ProtectedTool.around(each)) if isinstance(each, FunctionTool) else each
         for each in protect_each(named, options_by_name, _decorated)
     ]
 
 
-def identity_of(call_id: str, tool: str, arguments: str | None) -> str:
-    try:
-        return identify(call_id, tool, json.loads(arguments or "{}"))
-    except ValueError:
-        return identify(call_id, tool, arguments)
+class ProtectedTool(FunctionTool):
+    """A function tool whose calls go through the scope."""
 
-
-class JoinedTool(FunctionTool):
     original: FunctionTool
     _step: Tool | None = None  # if its function is decorated
 
     @classmethod
-    def around(cls, original: FunctionTool) -> "JoinedTool":
+    def around(cls, original: FunctionTool) -> "ProtectedTool":
         if isinstance(original, cls):
             return original
-        joined = cls(**{each.name: getattr(original, each.name) for each in fields(FunctionTool)})
-        joined.original, joined._step = original, tool_of(getattr(original, "__wrapped__", None))
-        joined.on_invoke_tool = joined._invoke
-        if joined._step and not joined._step.read_only:
-            joined.timeout_error_function = lambda *_: timed_out(original.name)
-        if joined._step and original.tool_input_guardrails:
-            joined.tool_input_guardrails = [*map(_binding, original.tool_input_guardrails)]
-        return joined
+        protected = cls(**{each.name: getattr(original, each.name) for each in fields(FunctionTool)})
+        protected.original, protected._step = original, tool_of(getattr(original, "__wrapped__", None))
+        protected.on_invoke_tool = protected._invoke
+        if protected._step and not protected._step.read_only:
+            protected.timeout_error_function = lambda *_: advice.unknown(original.name, "it timed out")
+        if protected._step and original.tool_input_guardrails:
+            protected.tool_input_guardrails = [*map(_withdrawing, original.tool_input_guardrails)]
+        return protected
 
     @property
     def __wrapped__(self) -> Any:  # type: ignore[override]
@@ -76,7 +79,7 @@ class JoinedTool(FunctionTool):
 
     @property
     def needs_approval(self) -> Any:
-        """A function only where we might ask, since the SDK then pauses on any arguments that it cannot parse."""
+        """Is a function only where we might ask, since the SDK then pauses on any arguments that it cannot parse."""
         scope = active_scope()
         if scope is None or self._step is None or self._step.defer:  # a queued call asks at the commit
             return self.own_needs_approval
@@ -91,11 +94,12 @@ class JoinedTool(FunctionTool):
         """The SDK can pause only before it invokes a tool, so the call is first proposed."""
         arguments = json.dumps(parameters)
         context = ToolContext(run.context, tool_name=self.name, tool_call_id=call_id, tool_arguments=arguments)
-        if scope := self._watched_scope():
-            proposal = _Proposal(scope, identity_of(call_id, self.name, arguments))
-            with suppress(_Judged, Exception), proposal:  # whatever went wrong will do so again in the call itself
+        if found := self._scope_and_turns():
+            scope, turns = found
+            proposal = _Proposal(scope, turns.propose(run, call_id, self.name, arguments), proposal=True)
+            with suppress(_ProposalEnded, Exception), proposal:  # any error will come again in the call itself
                 await self.original.on_invoke_tool(context, arguments)
-            if proposal.needs_approval:
+            if isinstance(proposal.error, ApprovalRequired):
                 return True
         if self.own_needs_approval is False:
             return False
@@ -103,31 +107,36 @@ class JoinedTool(FunctionTool):
         return (await evaluate_function_tool_approval(own, run, arguments, call_id)).outcome != "invoke"
 
     async def _invoke(self, context: ToolContext[Any], arguments: str) -> Any:
-        if (scope := self._watched_scope()) is None:
+        if (found := self._scope_and_turns()) is None:
             return await self.original.on_invoke_tool(context, arguments)
-        with ModelCall(scope, identity_of(context.tool_call_id, self.name, arguments)) as call:
+        scope, turns = found
+        with ModelCall(scope, turns.take(context, context.tool_call_id, self.name, arguments)) as call:
             reply = await self.original.on_invoke_tool(context, arguments)
+            if (part := call.partial_result) and (self._step or reply is part.recorded):
+                return part.words()
             if call.error is None:
                 return reply
             vague = isinstance(reply, str) and reply == default_tool_error_function(context, call.error)
             if not (vague or (self._step and call.must_be_told)):
-                return reply
+                return scope.redact(reply) if isinstance(reply, str) else reply
         return call.words
 
-    def _watched_scope(self) -> Scope | None:
-        """Its errors are raised here, where the SDK does not swallow them."""
+    def _scope_and_turns(self) -> tuple[Scope, Turns] | None:
+        """Raises for a missing scope or the wrong runner here, where the SDK does not swallow the error."""
         if self._step and place.get() is None:
             raise NoActiveRun(f"{self.name} was not called: run the agent inside `with orchestrator.scope():`")
-        if (scope := active_scope()) and not watched.get():
+        if (scope := active_scope()) is None:
+            return None
+        if (turns := current_turns.get()) is None:
             raise DefinitionError(
                 f"{self.name} was not called: if this agent paused, run {scope.run_id!r} would count as completed."
                 " Import Runner from amends.integrations.openai_agents."
             )
-        return scope
+        return scope, turns
 
 
-def _binding(guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
-    """The SDK runs it after the approval. What it stops must not stay approved, for recovery to make."""
+def _withdrawing(guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
+    """Makes a guardrail fail the call that it stops, or recovery would make that call, which is approved."""
 
     async def guard(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
         allowed = False
@@ -136,36 +145,30 @@ def _binding(guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
             allowed = output.behavior["type"] == "allow"
             return output
         finally:
-            if not allowed and (scope := active_scope()):
+            if not allowed and (scope := active_scope()) and (turns := current_turns.get()):
                 call = data.context
-                identity = identity_of(call.tool_call_id, call.tool_name, call.tool_arguments)
-                await asyncio.to_thread(withdraw, scope, identity, f"the guardrail {guardrail.get_name()}")
+                id = turns.take(call, call.tool_call_id, call.tool_name, call.tool_arguments)
+                await asyncio.to_thread(withdraw, scope, id, f"the guardrail {guardrail.get_name()}")
 
     return ToolInputGuardrail(guard, guardrail.get_name())
 
 
-class _Judged(BaseException):
+class _ProposalEnded(BaseException):
     """Ends a proposal, past the SDK's handler, which would log an `Exception` as the tool's failure."""
 
 
 class _Proposal(ModelCall):
-    needs_approval = False
+    """Finds out whether a call needs approval, and stops the tool there."""
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            with tool_call(self.identity, proposal=True):
-                self.scope.call(tool, args, kwargs)
-        except Exception as error:
-            self.needs_approval = isinstance(error, ApprovalRequired)
-        raise _Judged
+        with suppress(Exception):
+            super().call(tool, args, kwargs)
+        raise _ProposalEnded
 
     async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            with tool_call(self.identity, proposal=True):
-                await self.scope.acall(tool, args, kwargs)
-        except Exception as error:
-            self.needs_approval = isinstance(error, ApprovalRequired)
-        raise _Judged
+        with suppress(Exception):
+            await super().acall(tool, args, kwargs)
+        raise _ProposalEnded
 
 
 def _decorated(tool: T, decorate: Decorate) -> T:
@@ -173,7 +176,7 @@ def _decorated(tool: T, decorate: Decorate) -> T:
         raise DefinitionError(
             f"protect: {tool.name} is no function tool, so its calls cannot be recorded; list it with None"
         )
-    original = tool.original if isinstance(tool, JoinedTool) else tool
+    original = tool.original if isinstance(tool, ProtectedTool) else tool
     function = getattr(original, "__wrapped__", None)
     if not inspect.isroutine(function):
         return cast(T, _by_schema(original, decorate))
@@ -182,7 +185,7 @@ def _decorated(tool: T, decorate: Decorate) -> T:
 
 
 def _by_schema(tool: FunctionTool, decorate: Decorate) -> FunctionTool:
-    """For a tool with no Python function of its own: the step's arguments are the JSON that the model sent."""
+    """Decorates a tool that has no Python function of its own. The step's arguments are the model's JSON."""
     unhandled = set_function_tool_failure_error_function(copy.copy(tool), None)  # or a failure would be a result
 
     async def call(tool_context: ToolContext[Any], **arguments: Any) -> Any:

@@ -1,14 +1,13 @@
-"""The rules of `protect`: every tool is decorated already, or listed."""
+"""The rules of `protect`: every tool is either decorated already or listed with its options."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any, TypeAlias, TypeVar
 
 from amends.definition.decorator import compensable
 from amends.definition.frameworks import function_of
-from amends.definition.options import StepOptions, names
+from amends.definition.function import signature
+from amends.definition.options import StepOptions, names, suggestion
 from amends.definition.tool import tool_of
 from amends.errors import DefinitionError
 
@@ -18,6 +17,8 @@ OptionsByName: TypeAlias = Mapping[str, StepOptions | None]
 
 @dataclass(frozen=True)
 class Decorate:
+    """Applies `@compensable`, with the options that were listed, to the function inside a framework's tool."""
+
     name: str
     options: StepOptions
 
@@ -27,7 +28,7 @@ class Decorate:
         stated = names(f"tool {self.name!r}", "unrecorded", options.get("unrecorded", ()))
         options["unrecorded"] = [
             *stated,
-            *(each for each in inspect.signature(function).parameters if each in injected),
+            *(each for each in signature(function).parameters if each in injected),
         ]
         named: dict[str, Any] = {"name": self.name, **options}
         return compensable(**named)(function)
@@ -36,14 +37,14 @@ class Decorate:
 def protect_each(
     named: Iterable[tuple[str, T]], options_by_name: OptionsByName | None, rebuild: Callable[[T, Decorate], T]
 ) -> list[T]:
-    """`rebuild` returns a copy of a tool with its function decorated."""
+    """Checks the listing and returns the tools. `rebuild` returns a copy of a tool with its function decorated."""
     tools, listed = list(named), options_by_name or {}
     known = [name for name, _ in tools]
     for name, options in listed.items():
         if name not in known:
-            close = get_close_matches(str(name), known, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the tools are: {', '.join(known)}"
-            raise DefinitionError(f"protect: there is no tool {name!r}; {hint}")
+            raise DefinitionError(
+                f"protect: there is no tool {name!r}; {suggestion(str(name), known, 'the tools are')}"
+            )
         if known.count(name) > 1:
             raise DefinitionError(f"protect: two tools are named {name!r}; rename one")
         if not (options is None or isinstance(options, Mapping)):

@@ -7,56 +7,56 @@ from contextlib import suppress
 from contextvars import Context
 
 from amends import Orchestrator, Report, SagaFailed, Scope
-from amends.integrations.mcp.unheard import Made
+from amends.integrations.mcp.abandoned import AbandonedCall
 
-_POLL = 0.25  # seconds between looks for an undo from another process
+_POLL = 0.25  # seconds between reads of this run, since no ledger announces another process's undo
 
 
-class HeldScope:
-    """It has a task of its own, so that no request's cancellation or context reaches the way in or out."""
+class OpenScope:
+    """Keeps a scope open in a task of its own, where no request's cancellation or context can reach it."""
 
     def __init__(self, orchestrator: Orchestrator, scope: Scope, idle: float, leaving: Callable[[Report], None]):
         self.scope = scope
         self.open, self.began = True, False
-        self.unheard: list[Made] = []  # calls of requests that are not answered yet, or never will be
+        self.abandoned: list[AbandonedCall] = []  # calls of requests that are not answered yet, or never will be
         self._orchestrator, self._idle, self._leaving = orchestrator, idle, leaving
         self._calls, self._used_at = 0, time.monotonic()
-        self._entered, self._quiet, self._woken = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._quiet.set()
+        self._entered, self._no_calls, self._woken = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._no_calls.set()
         self._error: Exception | None = None
-        self.task = asyncio.create_task(self._hold(), context=Context())
+        self.task = asyncio.create_task(self._keep_open(), context=Context())
 
-    async def join(self) -> None:
-        """Counts a call in. `part` counts it out."""
+    async def acquire(self) -> None:
+        """Waits until the scope is entered, and keeps it open for one call, until `release`."""
         self._calls += 1
-        self._quiet.clear()
+        self._no_calls.clear()
         try:
             await self._entered.wait()
             self.check()
         except BaseException:
-            self.part()
+            self.release()
             raise
 
-    def part(self) -> None:
+    def release(self) -> None:
         self._calls -= 1
         self._used_at = time.monotonic()
         if not self._calls:
-            self._quiet.set()
+            self._no_calls.set()
 
     def check(self) -> None:
         if self._error is not None:
             raise self._error
 
-    async def until_quiet(self) -> None:
+    async def until_no_calls(self) -> None:
         await self._entered.wait()
-        await self._quiet.wait()
+        await self._no_calls.wait()
 
     def close(self) -> None:
         """Leaves the scope once its calls have ended."""
         self.open = False
         self._woken.set()
 
-    async def _hold(self) -> None:
+    async def _keep_open(self) -> None:
         try:
             async with self.scope:
                 self.began = True
@@ -65,7 +65,7 @@ class HeldScope:
                     while self.open:
                         await self._watch()
                 finally:
-                    await self._quiet.wait()
+                    await self._no_calls.wait()
                     self._leaving(self.scope.report)
         except SagaFailed:
             pass  # the report says so
@@ -76,11 +76,11 @@ class HeldScope:
             self._entered.set()
 
     async def _watch(self) -> None:
+        """Closes the scope once it is idle, or once a person has undone its run from another process."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._woken.wait(), _POLL)
             return
-        undone = any(
-            report.run_id == self.scope.run_id for report in await self._orchestrator.aruns(status="compensating")
-        )
+        stored = await asyncio.to_thread(self._orchestrator.ledger.read, self.scope.run_id)
+        undone = stored is not None and stored.summary.status == "compensating"
         if undone or (not self._calls and time.monotonic() - self._used_at >= self._idle):
             self.close()

@@ -43,18 +43,22 @@ END;
 
 def store(db: sqlite3.Connection, writes: Sequence[Write], now: float) -> list[Rejected | None]:
     """Stores or rejects each write, in one transaction."""
-    if len(writes) == 1 and not (writes[0].claims or writes[0].frees):
-        return [None if _append(db, writes, now) else Rejected()]
+    if 0 < len(writes) <= _WRITES_AT_ONCE and _append_if_keyless(db, writes, now):
+        return [None] * len(writes)
     answers: list[Rejected | None] = []
     db.execute("BEGIN IMMEDIATE")
     for start in range(0, len(writes), _WRITES_AT_ONCE):
         batch = writes[start : start + _WRITES_AT_ONCE]
-        if not any(write.claims or write.frees for write in batch) and _append(db, batch, now):
+        if len(writes) > _WRITES_AT_ONCE and _append_if_keyless(db, batch, now):
             answers += [None] * len(batch)
         else:
             answers += [_store_with_keys(db, write, now) for write in batch]
     db.execute("COMMIT")
     return answers
+
+
+def _append_if_keyless(db: sqlite3.Connection, writes: Sequence[Write], now: float) -> bool:
+    return not [write for write in writes if write.claims or write.frees] and _append(db, writes, now)
 
 
 def _append(db: sqlite3.Connection, writes: Sequence[Write], now: float) -> bool:

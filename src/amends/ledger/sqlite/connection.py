@@ -65,8 +65,9 @@ class Connection:
         try:
             if writes:
                 writers.acquire()
+                files.check_sizes()
             try:
-                files.check(sizes=writes)
+                files.check_names()
             except LedgerError:
                 if files.lost_only_the_wal():
                     writes = True
@@ -87,8 +88,8 @@ class Connection:
         if self._closed:
             raise LedgerError(f"the ledger {self._path} is closed")
         files = OpenFiles.of(self._path, self._file_id, self)
-        files.check()
-        uri = f"{self._path.as_uri()}?mode=rw"
+        files.check_names()
+        uri = f"{Path(files.database).as_uri()}?mode=rw"
         db = sqlite3.connect(uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True)
         try:
             db.executescript(_SETTINGS)
@@ -98,18 +99,17 @@ class Connection:
             self._open, self._create = (db, files, WritersLock(files.wal)), False
         except BaseException:
             self._open = None
-            files.release(self)
             db.close()
             raise
         return self._open
 
     def disconnect(self) -> None:
         """Lets go of the files first, or SQLite would think them in use and leave the WAL behind."""
-        if self._open is not None:
-            (db, files, writers), self._open = self._open, None
-            writers.close()
-            files.release(self)
-            db.close()
+        opened, self._open = self._open, None
+        OpenFiles.release(self._file_id, self)
+        if opened is not None:
+            opened[2].close()
+            opened[0].close()
 
     def close(self) -> None:
         with self.lock:

@@ -12,6 +12,7 @@ import stat
 import struct
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +33,7 @@ FileId = tuple[int, int]  # device and inode
 _SHARED_BYTES, _INDEX_IN_USE_BYTE = (0x40000002, 510), (128, 1)
 _INDEX_HEADER = struct.Struct("=14xHI12xQ56xI")
 _WAL_HEADER, _FRAME_HEADER = 32, 24
+_TIME_GRAIN = 0.05  # seconds within which two changes to a folder may get the same time
 
 opening = threading.Lock()  # no thread may connect while another has a descriptor that it is about to close
 _open_files: "weakref.WeakValueDictionary[FileId, OpenFiles]" = weakref.WeakValueDictionary()
@@ -65,13 +67,16 @@ class OpenFiles:
     """
 
     def __init__(self, path: Path, file_id: FileId) -> None:
-        self._database = os.path.realpath(path)
-        self.wal, self._index = f"{self._database}-wal", f"{self._database}-shm"
-        self._ids = {self._database: file_id}
+        self.database = os.path.realpath(path)
+        self._folder = os.path.dirname(self.database)
+        self.wal, self._index = f"{self.database}-wal", f"{self.database}-shm"
+        self._ids = {self.database: file_id}
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self._closers: list[Callable[[], object]] = []
-        self._index_descriptor: int | None = None
-        self._last_seen = 0, (0, 0)  # the database's size, and how far checkpoints had come
+        self._descriptors: list[int] = []  # of the database, the WAL and the index
+        self._folder_seen: tuple[object, float] = None, 0.0  # its stamp, and since when it has had that
+        self._folder_checked: object = None  # its stamp when the names were known to be right
+        self._database_seen = 0, (0, 0)  # its size, and how far checkpoints had come
 
     @staticmethod
     def of(path: Path, file_id: FileId, user: object) -> "OpenFiles":
@@ -82,79 +87,82 @@ class OpenFiles:
             files._users.add(user)
             return files
 
-    def release(self, user: object) -> None:
+    @staticmethod
+    def release(file_id: FileId, user: object) -> None:
         with opening:
-            self._users.discard(user)
-            while self._closers and not self._users:
-                self._closers.pop()()
+            if files := _open_files.get(file_id):
+                files._users.discard(user)
+                while files._closers and not files._users:
+                    files._closers.pop()()
 
     def keep(self) -> None:
         """Tells other processes that the files are in use. SQLite must have opened all three."""
         with opening:
-            if self._index_descriptor is None and sys.platform != "win32":  # there, the system does all this itself
-                self._ids = self._ids | {name: _id_of(os.stat(name)) for name in (self.wal, self._index)}
-                self._read_lock(self._database, *_SHARED_BYTES)
-                self._index_descriptor = self._read_lock(self._index, *_INDEX_IN_USE_BYTE)
+            if self._descriptors or sys.platform == "win32":  # there, the system protects an open file itself
+                return
+            names, descriptors = (self.database, self.wal, self._index), []
+            for name in names:
+                descriptors.append(os.open(name, os.O_RDONLY))
+                self._closers.append(_closer(self, descriptors[-1]))
+            _read_lock(descriptors[0], *_SHARED_BYTES)
+            _read_lock(descriptors[2], *_INDEX_IN_USE_BYTE)
+            self._ids = dict(zip(names, map(_id_of, map(os.fstat, descriptors)), strict=True)) | self._ids
+            self._descriptors = descriptors
 
-    def _read_lock(self, name: str, start: int, length: int) -> int:
-        descriptor = os.open(name, os.O_RDONLY)
-        self._closers.append(_closer(self, descriptor))
-        if sys.platform != "win32" and hasattr(fcntl, "F_OFD_SETLK"):
-            if sys.platform == "darwin":
-                request = struct.pack("qqihh", start, length, 0, fcntl.F_RDLCK, os.SEEK_SET)
-            else:
-                request = struct.pack("hhqqi0q", fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
-            try:
-                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some sandboxes have no such locks
-                    raise
-        return descriptor
+    def check_names(self) -> None:
+        """Raises unless a restart would find these very files.
 
-    def check(self, *, sizes: bool = False) -> None:
-        """Raises unless a restart would find these very files. `sizes` are steady only under the writers' lock."""
-        found = []
-        for name, file_id in self._ids.items():
-            try:
-                now = os.stat(name)
-            except (FileNotFoundError, NotADirectoryError):
-                raise self._changed(name, "deleted or moved") from None
-            if (now.st_dev, now.st_ino) != file_id:
-                raise self._changed(name, "replaced")
-            found.append(now.st_size)
-        if sizes and self._index_descriptor is not None:
-            wal_size, checkpoints = self._read_index()
-            if found[1] < wal_size and os.stat(self.wal).st_size < wal_size:  # another program may have just written
-                raise self._changed(self.wal, "cut short")
-            if found[0] < self._last_seen[0] and checkpoints == self._last_seen[1]:
-                raise self._changed(self._database, "cut short or overwritten")
-            self._last_seen = found[0], checkpoints
+        They are looked at only when their folder has changed. Recent Linux keeps exact times for a file that someone
+        has called `stat` on, and doing that to the WAL makes each commit a quarter slower.
+        """
+        try:
+            folder = os.stat(self._folder)
+        except (FileNotFoundError, NotADirectoryError):
+            raise _changed(self.database, "deleted or moved") from None
+        if (stamp := (folder.st_ino, folder.st_ctime_ns)) == self._folder_checked:
+            return
+        now, (seen, since) = time.monotonic(), self._folder_seen
+        for name in self._ids:
+            if how := self._change_of(name):
+                raise _changed(name, how)
+        if stamp != seen:
+            self._folder_seen = stamp, now
+        elif now - since > _TIME_GRAIN and folder.st_ctime_ns % 10**9:  # any further change will move the stamp
+            self._folder_checked = stamp
+
+    def check_sizes(self) -> None:
+        """Raises if a file was cut short in place. Sizes are steady only under the writers' lock."""
+        if not self._descriptors:
+            return
+        database, wal, _ = self._descriptors
+        wal_size, checkpoints = self._read_index()
+        if os.lseek(wal, 0, os.SEEK_END) < wal_size and self._read_index() == (wal_size, checkpoints):
+            raise _changed(self.wal, "cut short")
+        size = os.lseek(database, 0, os.SEEK_END)
+        if size < self._database_seen[0] and checkpoints == self._database_seen[1]:
+            raise _changed(self.database, "cut short or overwritten")
+        self._database_seen = size, checkpoints
 
     def lost_only_the_wal(self) -> bool:
         """Whether there are commits that only our descriptors still reach, and that a checkpoint can safely save."""
-        if self._index_descriptor is None or not self._read_index()[0]:
+        if not self._descriptors or [name for name in self._ids if self._change_of(name)] != [self.wal]:
             return False
+        # The index must still describe our WAL, and not one that another process has begun in its place.
+        return self._read_index()[0] > 0 and not (os.path.exists(self.wal) and os.path.getsize(self.wal))
+
+    def _change_of(self, name: str) -> str | None:
         try:
-            if any(_id_of(os.stat(name)) != self._ids[name] for name in (self._database, self._index)):
-                return False
-        except OSError:
-            return False
-        return not os.path.exists(self.wal) or os.path.getsize(self.wal) == 0
+            return None if _id_of(os.stat(name)) == self._ids[name] else "replaced"
+        except (FileNotFoundError, NotADirectoryError):
+            return "deleted or moved"
 
     def _read_index(self) -> tuple[int, tuple[int, int]]:
         """The least size that the WAL must have, and how far checkpoints have come."""
-        assert self._index_descriptor is not None
-        header = os.pread(self._index_descriptor, _INDEX_HEADER.size, 0)
+        header = os.pread(self._descriptors[2], _INDEX_HEADER.size, 0)
         if len(header) < _INDEX_HEADER.size:
-            raise self._changed(self._index, "cut short")
+            raise _changed(self._index, "cut short")
         page_size, frames, salt, checkpointed = _INDEX_HEADER.unpack(header)
         return frames and _WAL_HEADER + frames * (_FRAME_HEADER + page_size), (salt, checkpointed)
-
-    def _changed(self, name: str, how: str) -> LedgerError:
-        return LedgerError(
-            f"the ledger's file {name} was {how} while in use, so nothing more is stored and no call is made;"
-            " stop every process that uses the ledger, put it right, and start them again"
-        )
 
 
 class WritersLock:
@@ -188,6 +196,27 @@ if sys.platform == "win32":
         except PermissionError:
             if mode != msvcrt.LK_UNLCK:
                 raise BlockingIOError from None
+
+
+def _read_lock(descriptor: int, start: int, length: int) -> None:
+    """Takes a lock that belongs to the descriptor, where the system has such locks."""
+    if sys.platform != "win32" and hasattr(fcntl, "F_OFD_SETLK"):
+        if sys.platform == "darwin":
+            request = struct.pack("qqihh", start, length, 0, fcntl.F_RDLCK, os.SEEK_SET)
+        else:
+            request = struct.pack("hhqqi0q", fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+
+
+def _changed(name: str, how: str) -> LedgerError:
+    return LedgerError(
+        f"the ledger's file {name} was {how} while in use, so nothing more is stored and no call is made;"
+        " stop every process that uses the ledger, put it right, and start them again"
+    )
 
 
 def _closer(holder: object, descriptor: int) -> Callable[[], object]:

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 from amends.core.agenda import Agenda
-from amends.core.verdicts import FINAL, UNFINISHED, status
+from amends.core.verdicts import FINAL, due, has_pending_approval, status, unnoticed
 from amends.errors import InvalidInput, LedgerCorrupt
-from amends.ledger.protocol import PRUNED, Ledger, Stored, Summary, can_prune
+from amends.ledger.protocol import PRUNED, Ledger, Record, Stored, Summary, can_prune
 from amends.runtime.host import Host
 
 Progress = Callable[[int], object] | None  # told how many runs are done so far
@@ -25,22 +25,43 @@ def pages(
 
 
 def _stored_runs(host: Host, run_id: str | None, progress: Progress) -> Iterator[Stored]:
+    """Every run that has events, even one that an edit has marked as pruned."""
     if run_id is not None:
         yield host.read(run_id)
         return
     host.check_open()
-    for count, summary in enumerate((summary for page in pages(host.ledger) for summary in page), 1):
-        if (stored := host.ledger.read(summary.run_id)) and stored.summary.status != PRUNED:
+    summaries = (summary for statuses in (None, [PRUNED]) for page in pages(host.ledger, statuses) for summary in page)
+    for count, summary in enumerate(summaries, 1):
+        if (stored := host.ledger.read(summary.run_id)) and not _is_pruned(stored):
             yield stored
         if progress:
             progress(count)
 
 
+def _is_pruned(stored: Stored) -> bool:
+    return stored.summary.status == PRUNED and not stored.records
+
+
 def _check(host: Host, stored: Stored) -> None:
-    state = host.state_of(stored)
-    listed, found = stored.summary.status, status(Agenda(state))
-    if listed != found and (listed not in UNFINISHED or found in FINAL):
-        raise LedgerCorrupt(f"run {state.id!r} is listed as {listed}, but its events say {found}")
+    """Checks a run's chain, and each column of its row in the index that derives from its events."""
+    state, row = host.state_of(stored), stored.summary
+    agenda = Agenda(state)
+    derived = row._replace(
+        saga=state.start.saga,
+        status=status(agenda),
+        started_at=state.start.at,
+        updated_at=state.at,
+        due=due(agenda),
+        notice=bool(unnoticed(agenda)),
+        asks=has_pending_approval(agenda),
+    )
+    if row.owner is not None and (row.due, row.notice) == (0.0, False):  # so that it is found if its owner dies
+        derived = derived._replace(due=0.0, notice=False)
+    if row.status != derived.status:
+        raise LedgerCorrupt(f"run {state.id!r} is listed as {row.status}, but its events say {derived.status}")
+    for column, listed, found in zip(Summary._fields, row, derived, strict=True):
+        if listed != found:
+            raise LedgerCorrupt(f"run {state.id!r} is listed with {column} {listed!r}, but its events say {found!r}")
 
 
 def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
@@ -56,9 +77,9 @@ def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progre
     for stored in _stored_runs(host, run_id, progress):
         check(stored.summary.run_id, _check, stored)
         count += 1
-    for exported in _exported_heads(against) if against is not None else ():
-        if run_id in (None, exported[0]):
-            check(exported[0], _check_against, *exported)
+    for exported in _exported_runs(against) if against is not None else ():
+        if run_id in (None, exported.run_id):
+            check(exported.run_id, _check_against, exported)
     if faults:
         more = f"; and {len(faults) - _MOST_NAMED:,} more" if len(faults) > _MOST_NAMED else ""
         raise LedgerCorrupt("; ".join(filter(None, faults.values())) + more)
@@ -66,21 +87,39 @@ def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progre
 
 
 def export(host: Host, out: TextIO, run_id: str | None, progress: Progress) -> int:
-    """A line for each event, exactly as it was hashed, and after each run a line with its head."""
+    """A line for each event, and after each run a line with its head."""
     count = 0
     for stored in _stored_runs(host, run_id, progress):
         host.chain.check(stored)
         summary, records = stored
         run = json.dumps(summary.run_id)
-        for seq, (body, digest) in enumerate(records, 1):
-            out.write(f'{{"run_id":{run},"seq":{seq},"hash":"{digest}","event":{body}}}\n')
+        for seq, record in enumerate(records, 1):
+            out.write(_line(run, seq, record))
         out.write(f'{{"run_id":{run},"seq":{summary.seq},"hash":"{records[-1].hash}","head":"{summary.head}"}}\n')
         count += 1
     return count
 
 
-def _exported_heads(lines: Iterable[str]) -> Iterator[tuple[str, int, str, str]]:
+def _line(run: str, seq: int, record: Record) -> str:
+    """The event and its values are given exactly as they were hashed, so that anyone can check them."""
+    event, _, values = record.body.partition("\n")
+    values = values and f',"values":{values}'
+    return f'{{"run_id":{run},"seq":{seq},"hash":"{record.hash}","event":{event}{values}}}\n'
+
+
+class _Exported(NamedTuple):
+    """A run in an export: what its head's line says, and the lines of its events by position."""
+
+    run_id: str
+    seq: int
+    hash: str
+    head: str
+    events: dict[int, dict[str, Any]]
+
+
+def _exported_runs(lines: Iterable[str]) -> Iterator[_Exported]:
     ends_with_head = False
+    events: dict[str, dict[int, dict[str, Any]]] = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -90,22 +129,30 @@ def _exported_heads(lines: Iterable[str]) -> Iterator[tuple[str, int, str, str]]
         except (ValueError, KeyError, TypeError):
             raise InvalidInput(f"line {number} of the export is not one that amends wrote") from None
         if ends_with_head := "head" in fields:
-            yield run_id, seq, digest, fields["head"]
+            yield _Exported(run_id, seq, digest, fields["head"], events.pop(run_id, {}))
+        else:
+            events.setdefault(run_id, {})[seq] = fields
     if not ends_with_head:
         raise InvalidInput("the export is empty or cut off: it does not end with a run's head")
 
 
-def _check_against(host: Host, run_id: str, seq: int, digest: str, head: str) -> None:
+def _check_against(host: Host, exported: _Exported) -> None:
+    run_id, seq = exported.run_id, exported.seq
     stored = host.ledger.read(run_id)
     if stored is None:
         raise LedgerCorrupt(f"run {run_id!r} is in the export, but has gone from the ledger")
-    if stored.summary.status == PRUNED:
-        agrees = stored.summary.seq > seq or stored.summary.head == head
+    if _is_pruned(stored):
+        agrees = stored.summary.seq > seq or stored.summary.head == exported.head
     else:
         _check(host, stored)  # the listing may have hidden it, and a stored hash alone vouches for nothing
-        agrees = 0 < seq <= len(stored.records) and stored.records[seq - 1].hash == digest
+        agrees = 0 < seq <= len(stored.records) and stored.records[seq - 1].hash == exported.hash
     if not agrees:
         raise LedgerCorrupt(f"run {run_id!r} differs from the export: its first {seq} events were rewritten or cut")
+    for position, record in enumerate(stored.records, 1):
+        if line := exported.events.get(position):
+            ours = json.loads(_line("null", position, record))
+            if any(line[part] != ours[part] for part in ("hash", "event", "values") if part in line and part in ours):
+                raise LedgerCorrupt(f"run {run_id!r} is sound, but its event {position} was edited in the export")
 
 
 def prune(host: Host, before: float, progress: Progress) -> int:

@@ -1,55 +1,48 @@
-"""The `amends` command. Each module registers its commands, with `handler(args) -> exit status`."""
+"""The `amends` command. Each of its commands returns an exit status, or None for success."""
 
-import argparse
 import io
 import os
 import sys
 from collections.abc import Sequence
 
+import click
+
 from amends.cli import audit, console, copy, deciding, mcp, reading, working
-from amends.cli.parser import Parser
-from amends.cli.terminal import aside, complain
+from amends.cli.parser import Group, describe_misuse
+from amends.cli.terminal import print_error, print_notice
 from amends.errors import AmendsError
 
-
-def _parse(words: list[str]) -> argparse.Namespace:
-    parser = Parser(
-        prog="amends",
-        description="Read the runs in a ledger, decide what they wait for, and move them on.",
-        epilog="Name the ledger with --ledger or AMENDS_LEDGER. If it has an audit key, set AMENDS_AUDIT_KEY.",
-    )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (reading, deciding, working, console, audit, copy, mcp):
-        module.register(commands)
-    command = commands.choices.get(words[0])
-    if command is not None and (literals := command.get_default("literals")):
-        return command.parse_command(words[1:], literals)
-    return parser.parse_args(words)
-
-
-def _command_first(words: list[str]) -> list[str]:
-    """`amends --ledger PATH runs` means `amends runs --ledger PATH`."""
-    at = 0
-    while at < len(words) and words[at].partition("=")[0] in ("--ledger", "--app", "--json"):
-        at += 2 if words[at] in ("--ledger", "--app") else 1
-    return [*words[at : at + 1], *words[:at], *words[at + 1 :]]
+_amends = Group(
+    commands=[
+        *(reading.runs, reading.show, reading.history, reading.approvals, reading.diagram),
+        *(deciding.approve, deciding.reject, deciding.resolve, deciding.undo, working.recover, working.work),
+        *(console.console, audit.verify, audit.export, audit.prune, copy.copy, mcp.mcp),
+    ],
+    help="Read the runs in a ledger, decide what they wait for, and move them on.",
+    epilog="Name the ledger with --ledger or AMENDS_LEDGER. If it has an audit key, set AMENDS_AUDIT_KEY.",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    args = _parse(_command_first(words) or ["--help"])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        status: int = args.handler(args)
+    try:  # click's own `main` would give a closed pipe and Ctrl-C the status of a failure
+        with _amends.make_context("amends", list(sys.argv[1:] if argv is None else argv)) as context:
+            status: int = _amends.invoke(context) or 0
         sys.stdout.flush()
-    except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.UsageError as error:
+        print_notice(describe_misuse(error))
+        return 2
+    except BrokenPipeError:  # after `| head`, Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (AmendsError, OSError) as error:
-        complain(error)
+        print_error(error)
         return 1
     except KeyboardInterrupt:
-        aside("amends: interrupted")
+        print_notice("amends: interrupted")
         return 130
     return status

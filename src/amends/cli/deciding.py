@@ -1,17 +1,18 @@
-"""Commands that record a person's decision: approve, reject, resolve and undo."""
+"""The commands that record a person's decision: approve, reject, resolve and undo."""
 
-import argparse
 import getpass
 import json
 import time
-from argparse import Namespace
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, get_args
 
+import click
+
 from amends import DecisionError, InvalidInput, Orchestrator, Report
-from amends.cli.options import Commands, add_command, add_filters, keyword, matching_runs
+from amends.cli import options
+from amends.cli.options import by_option, ledger_command, matching_runs, parse_keyword
 from amends.cli.reading import approval_details
-from amends.cli.terminal import complain, counted, progress, say, table
+from amends.cli.terminal import counted, print_error, print_table, print_text, progress
 from amends.cli.working import is_due, recover_command
 from amends.core.decisions import run_of_approval
 from amends.core.events import Decision
@@ -22,52 +23,23 @@ from amends.report.todo import describe_worker
 
 _DECISIONS = ", ".join(get_args(Decision))
 _WATCH = 1.0  # seconds; a worker looks at the ledger five times in that while
+_note_option = click.option("--note", default="", help="why, for the audit trail")
 
 
-def register(commands: Commands) -> None:
-    for verb, help in (("approve", "let a waiting call be made"), ("reject", "refuse a waiting call")):
-        parser = add_command(commands, verb, partial(answer, verb), help)
-        parser.add_argument("id", metavar="APPROVAL", help="its id, from `amends approvals` or the run's report")
-        _add_signature(parser)
-
-    parser = add_command(commands, "resolve", resolve, "answer what a step is stuck on, in one run or many")
-    parser.add_argument("runs", metavar="RUN", nargs="*")
-    parser.add_argument("step", metavar="STEP")
-    parser.add_argument("decision", metavar="DECISION", type=_decision, help=f"one of: {_DECISIONS}")
-    parser.add_argument("--result", metavar="JSON", type=_json, help="what the call returned, with `happened`")
-    parser.add_argument("--all", action="store_true", help="instead of RUN: every run in which the decision fits")
-    parser.set_defaults(literals=3)
-    add_filters(parser)
-    parser.add_argument("--dry-run", action="store_true", help="list the runs, and change nothing")
-    _add_signature(parser)
-
-    parser = add_command(commands, "undo", undo, "turn a run back, even a completed one")
-    parser.add_argument("run", metavar="RUN")
-    _add_signature(parser)
-
-
-def _add_signature(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--by", metavar="NAME", help="who decides (default: your login name)")
-    parser.add_argument("--note", default="", help="why, for the audit trail")
-
-
-def _signature(args: Namespace) -> dict[str, Any]:
-    if args.by is not None and not args.by.strip():
-        raise InvalidInput("--by is empty; a decision says who is making it")
-    return {"by": login_name() if args.by is None else args.by, "note": args.note}
-
-
-def login_name() -> str:
+def decider(by: str | None, if_empty: str = "is empty; a decision says who is making it") -> str:
+    """Return the name that `--by` gave, or else the user's login name."""
+    if by is not None and not by.strip():
+        raise InvalidInput(f"--by {if_empty}")
     try:
-        return getpass.getuser()
+        return by or getpass.getuser()
     except (KeyError, OSError):
         raise InvalidInput("this user has no login name; say who decides with --by") from None
 
 
 def _decision(text: str) -> str:
-    if keyword(text) not in get_args(Decision):
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {_DECISIONS}")
-    return keyword(text)
+    if parse_keyword(text) not in get_args(Decision):
+        raise click.BadParameter(f"{text!r} is none of {_DECISIONS}")
+    return parse_keyword(text)
 
 
 def _json(text: str) -> Any:
@@ -75,48 +47,75 @@ def _json(text: str) -> Any:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"not JSON ({error}); text needs its quotes, as in '\"abc\"'") from None
+        raise click.BadParameter(f"not JSON ({error}); text needs its quotes, as in '\"abc\"'") from None
     return value
 
 
-def answer(verb: str, orchestrator: Orchestrator, args: Namespace) -> None:
+@click.argument("id", metavar="APPROVAL")
+@by_option
+@_note_option
+def _answer(orchestrator: Orchestrator, id: str, by: str | None, note: str) -> None:
+    approved = click.get_current_context().info_name == "approve"
     try:
-        pending = {each.id: each for each in orchestrator.approvals(run_of_approval(args.id))}
+        pending = {each.id: each for each in orchestrator.approvals(run_of_approval(id))}
     except RunNotFound:
-        raise DecisionError(f"there is no approval {args.id!r}; `amends approvals` lists those that wait") from None
-    signature = _signature(args)
-    report = (orchestrator.approve if verb == "approve" else orchestrator.reject)(args.id, **signature)
-    if args.id in pending:
-        say(approval_details(pending[args.id]))
-    _follow(orchestrator, args, f"{'Approved' if verb == 'approve' else 'Rejected'} by {signature['by']}.", [report])
+        raise DecisionError(f"there is no approval {id!r}; `amends approvals` lists those that wait") from None
+    by = decider(by)
+    report = (orchestrator.approve if approved else orchestrator.reject)(id, by=by, note=note)
+    if id in pending:
+        print_text(approval_details(pending[id]))
+    _print_outcome(orchestrator, f"{'Approved' if approved else 'Rejected'} by {by}.", [report])
 
 
-def undo(orchestrator: Orchestrator, args: Namespace) -> None:
-    signature = _signature(args)
-    _follow(orchestrator, args, f"Turned back by {signature['by']}.", [orchestrator.undo(args.run, **signature)])
+_ID = "APPROVAL is its id, from `amends approvals` or the run's report."
+approve = ledger_command(name="approve", help=f"Let a waiting call be made. {_ID}")(_answer)
+reject = ledger_command(name="reject", help=f"Refuse a waiting call. {_ID}")(_answer)
 
 
-def resolve(orchestrator: Orchestrator, args: Namespace) -> int:
-    if args.all == bool(args.runs):
+@ledger_command()
+@options.run_argument
+@by_option
+@_note_option
+def undo(orchestrator: Orchestrator, run_id: str, by: str | None, note: str) -> None:
+    """Turn a run back, even a completed one."""
+    by = decider(by)
+    _print_outcome(orchestrator, f"Turned back by {by}.", [orchestrator.undo(run_id, by=by, note=note)])
+
+
+@ledger_command(epilog=f"DECISION is one of: {_DECISIONS}.")
+@click.argument("run_ids", metavar="[RUN]...", nargs=-1)
+@click.argument("step")
+@click.argument("decision", type=_decision)
+@click.option("--result", metavar="JSON", type=_json, help="what the call returned, with `happened`")
+@click.option("--all", "every", is_flag=True, help="instead of RUN: every run in which the decision fits")
+@options.saga_option
+@options.since_option
+@click.option("--dry-run", is_flag=True, help="list the runs, and change nothing")
+@by_option
+@_note_option
+def resolve(orchestrator: Orchestrator, run_ids: tuple[str, ...], step: str, decision: str, **given: Any) -> int:
+    """Answer what a step is stuck on, in one run or many."""
+    every, saga, since, result, dry_run = (given[name] for name in ("every", "saga", "since", "result", "dry_run"))
+    if every == bool(run_ids):
         raise InvalidInput("give either RUN STEP DECISION, or --all STEP DECISION")
-    if not args.all and (args.saga or args.since):
+    if not every and (saga or since):
         raise InvalidInput("--saga and --since go with --all")
-    if args.result is not None and (len(args.runs) != 1 or args.dry_run):
+    if result is not None and (len(run_ids) != 1 or dry_run):
         raise InvalidInput("--result is for one run, and without --dry-run")
-    signature = _signature(args)
-    what = f"{args.decision} for {args.step}"
+    by, what = decider(given["by"]), f"{decision} for {step}"
 
     def decide(run_id: str) -> Report:
-        return orchestrator.resolve(run_id, args.step, args.decision, result=args.result, **signature)
+        return orchestrator.resolve(run_id, step, decision, result=result, by=by, note=given["note"])
 
-    if len(args.runs) == 1 and not args.dry_run:
-        _follow(orchestrator, args, f"{signature['by']} chose {what}.", [decide(args.runs[0])])
+    if len(run_ids) == 1 and not dry_run:
+        _print_outcome(orchestrator, f"{by} chose {what}.", [decide(run_ids[0])])
         return 0
 
-    questions = _questions(orchestrator, args)
-    if args.dry_run:
-        table(["RUN", "STUCK ON"], questions.items())
-        say(printable(f"Would choose {what} in {counted(len(questions))}. Nothing was changed."))
+    reports = matching_runs(orchestrator, UNFINISHED, saga, since) if every else map(orchestrator.report, run_ids)
+    questions = _questions(reports, step, decision, skip_others=every)
+    if dry_run:
+        print_table(["RUN", "STUCK ON"], questions.items())
+        print_text(printable(f"Would choose {what} in {counted(len(questions))}. Nothing was changed."))
         return 0
     decided = []
     with progress("Resolving") as done:
@@ -124,49 +123,45 @@ def resolve(orchestrator: Orchestrator, args: Namespace) -> int:
             try:
                 decided.append(decide(run_id))
             except DecisionError as error:  # someone else has just decided
-                complain(error)
+                print_error(error)
             done(count)
-    _follow(orchestrator, args, f"{signature['by']} chose {what} in {counted(len(decided))}.", decided)
+    _print_outcome(orchestrator, f"{by} chose {what} in {counted(len(decided))}.", decided)
     return int(len(decided) < len(questions))
 
 
-def _questions(orchestrator: Orchestrator, args: Namespace) -> dict[str, str]:
-    """What each run asks. Every named run is checked before any is changed."""
+def _questions(reports: Iterable[Report], step: str, decision: str, skip_others: bool) -> dict[str, str]:
+    """Return what each run asks about the step. Every named run is checked before any is changed."""
     questions = {}
-    named = map(orchestrator.report, args.runs)
-    reports = matching_runs(orchestrator, UNFINISHED, args.saga, args.since) if args.all else named
     with progress("Reading") as done:
         for count, report in enumerate(reports, 1):
-            offered = {choice: todo for todo in report.todo if todo.step == args.step for choice in todo.commands}
-            if args.decision in offered:
-                questions[report.run_id] = offered[args.decision].text
-            elif not args.all:
+            offered = {choice: todo for todo in report.todo if todo.step == step for choice in todo.commands}
+            if decision in offered:
+                questions[report.run_id] = offered[decision].text
+            elif not skip_others:
                 choices = f"choose from: {', '.join(offered)}" if offered else "it is not waiting for a decision"
-                raise DecisionError(
-                    f"{args.decision!r} does not fit step {args.step!r} of run {report.run_id!r}; {choices}"
-                )
+                raise DecisionError(f"{decision!r} does not fit step {step!r} of run {report.run_id!r}; {choices}")
             done(count)
     if not questions:
-        raise DecisionError(f"no run has a step {args.step!r} that {args.decision!r} fits")
+        raise DecisionError(f"no run has a step {step!r} that {decision!r} fits")
     return questions
 
 
-def _follow(orchestrator: Orchestrator, args: Namespace, decision: str, reports: list[Report]) -> None:
-    """Says what came of a decision, and who is to carry it out."""
-    say(printable(decision))
+def _print_outcome(orchestrator: Orchestrator, decision: str, reports: list[Report]) -> None:
+    """Print what came of a decision, and who is to carry it out."""
+    print_text(printable(decision))
     due = [report for report in reports if is_due(report)]
     unmoved = bool(due) and not _soon_moves(orchestrator, due[0])
     if len(reports) == 1:
-        say(str(orchestrator.report(reports[0].run_id)))
+        print_text(str(orchestrator.report(reports[0].run_id)))
     elif reports:
-        table(["RUN", "STATUS"], ([each.run_id, orchestrator.report(each.run_id).status] for each in reports))
+        print_table(["RUN", "STATUS"], ([each.run_id, orchestrator.report(each.run_id).status] for each in reports))
     if unmoved:
         stored = orchestrator.ledger.read(due[0].run_id)
         if stored and stored.summary.owner:
             why = f"The decision is waiting for {describe_worker(stored.summary.owner)}. If that has stopped, run:"
         else:
             why = "The decision is waiting for a worker, and none seems to be running. To carry it out:"
-        say(f"{printable(why)}\n  {recover_command(args)}")
+        print_text(f"{printable(why)}\n  {recover_command()}")
 
 
 def _soon_moves(orchestrator: Orchestrator, report: Report) -> bool:

@@ -1,60 +1,57 @@
-"""What the commands share: their common options, and the orchestrator that those name."""
+"""The options that the commands share, and the opening of the orchestrator that they name."""
 
-import argparse
 import importlib
-import inspect
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from datetime import UTC, datetime, timedelta
-from functools import partial
-from typing import Any, TypeAlias
+from functools import wraps
+from typing import Any
+
+import click
 
 from amends import InvalidInput, LedgerError, Orchestrator, Report
-from amends.cli.terminal import complain
+from amends.cli.parser import Command
+from amends.cli.terminal import print_error
+from amends.definition.function import signature
 from amends.definition.options import is_plain_text
 from amends.ledger.location import open_ledger
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-Handler = Callable[[Orchestrator, argparse.Namespace], int | None]
 APP = "MODULE:ORCHESTRATOR"
 WHEN = "an age (30m, 12h, 90d), or a date or time (2027-03-01, 2027-03-01T14:30; UTC unless it has an offset)"
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _PAGE = 500
 
 
-def add_command(
-    commands: Commands, name: str, handler: Handler, help: str, *, json: bool = False, needs_app: bool = False
-) -> argparse.ArgumentParser:
-    """A command that works on one ledger."""
-    parser = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.", allow_abbrev=False)
-    parser.add_argument("--ledger", help="a path or URL (default: $AMENDS_LEDGER)")
-    parser.add_argument(
-        "--app",
-        metavar=APP,
-        required=needs_app,
-        help="your Orchestrator, or a function that returns it; its own ledger and audit key are used",
-    )
-    if json:
-        parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.set_defaults(handler=partial(_handle, handler), literals=1)
-    return parser
+def ledger_command(*, json: bool = False, needs_app: bool = False, **described: Any) -> Callable[..., click.Command]:
+    """Make a command of a function that takes the orchestrator which `--ledger` or `--app` names."""
 
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        @wraps(function)
+        def run(ledger: str | None, app: str | None, **given: Any) -> Any:
+            with _open_orchestrator(ledger, app) as orchestrator:
+                return function(orchestrator, **given)
 
-def add_filters(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--saga", metavar="NAME", type=_name, help="only runs of this saga")
-    parser.add_argument("--since", metavar="WHEN", type=moment, help=f"only runs begun since then: {WHEN}")
+        app_help = "your Orchestrator, or a function that returns it; its own ledger and audit key are used"
+        shared = [
+            click.Option(["--ledger"], metavar="LEDGER", help="a path or URL (default: $AMENDS_LEDGER)"),
+            click.Option(["--app"], metavar=APP, required=needs_app, help=app_help),
+            click.Option(["--json", "in_json"], is_flag=True, help="print JSON"),
+        ]
+        return click.command(cls=Command, params=shared if json else shared[:2], **described)(run)
+
+    return decorate
 
 
 def _name(text: str) -> str:
     if not is_plain_text(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not valid text")
+        raise click.BadParameter(f"{text!r} is not valid text")
     return text
 
 
-def moment(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     text = text.strip()
     try:
         if age := re.fullmatch(r"(\d+(?:\.\d+)?) *([smhdw])", text.lower()):
@@ -62,30 +59,46 @@ def moment(text: str) -> datetime:
         given = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
         return given.astimezone(UTC) if given.tzinfo else given.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not {WHEN}") from None
+        raise click.BadParameter(f"{text!r} is not {WHEN}") from None
 
 
-def positive(text: str) -> int:
+def parse_positive(text: str) -> int:
     if not re.fullmatch(r"[1-9]\d{0,17}", text.strip()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+        raise click.BadParameter(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
-def keyword(text: str) -> str:
-    """A status or a decision, however it was typed."""
+def parse_keyword(text: str) -> str:
+    """Return a status or a decision in its stored spelling, however it was typed."""
     return re.sub(r"[- ]", "_", text.strip().lower())
+
+
+saga_option = click.option("--saga", metavar="NAME", type=_name, help="only runs of this saga")
+since_option = click.option("--since", metavar="WHEN", type=parse_time, help=f"only runs begun since then: {WHEN}")
+by_option = click.option("--by", metavar="NAME", help="who decides (default: your login name)")
+run_argument = click.argument("run_id", metavar="RUN")
+optional_run_argument = click.argument("run_id", metavar="[RUN]", required=False)
+
+
+def app_name() -> str | None:
+    """Return the `--app` of the command that is running."""
+    return click.get_current_context().params.get("app")
+
+
+def audit_key() -> bytes | None:
+    return os.fsencode(os.environ.get("AMENDS_AUDIT_KEY", "")) or None
 
 
 def is_unreadable(report: Report) -> bool:
     return any(todo.reason in ("corrupt", "unreadable") for todo in report.todo)
 
 
-def is_sound(orchestrator: Orchestrator, run_id: str) -> bool:
-    """If it is not, this says why."""
+def verify_run(orchestrator: Orchestrator, run_id: str) -> bool:
+    """Say whether a run passes `verify`, and print the error if it does not."""
     try:
         orchestrator.verify(run_id)
     except LedgerError as error:
-        complain(error)
+        print_error(error)
         return False
     return True
 
@@ -98,34 +111,35 @@ def matching_runs(
     before: str | None = None,
     page: int = _PAGE,
 ) -> Iterator[Report]:
-    """Reads a page at a time, and says why the first run that cannot be read is so."""
+    """Yield the runs a page at a time, and print the error of the first one that cannot be read."""
     warned = False
     while reports := orchestrator.runs(status=status, saga=saga, since=since, limit=min(page, _PAGE), before=before):
         for report in reports:
             if not warned and is_unreadable(report):
-                warned = not is_sound(orchestrator, report.run_id)
+                warned = not verify_run(orchestrator, report.run_id)
             yield report
         before = reports[-1].run_id
 
 
-def _handle(handler: Handler, args: argparse.Namespace) -> int:
-    if args.app is not None:
-        with _load_app(args.app) as orchestrator:
-            if args.ledger is not None:
-                _check_same_ledger(orchestrator, args)
-            return handler(orchestrator, args) or 0
-    location = os.environ.get("AMENDS_LEDGER") if args.ledger is None else args.ledger
-    if not location:
+@contextmanager
+def _open_orchestrator(ledger: str | None, app: str | None) -> Iterator[Orchestrator]:
+    if app is not None:
+        with _load_app(app) as orchestrator:
+            if ledger is not None:
+                _check_same_ledger(orchestrator, ledger, app)
+            yield orchestrator
+    elif location := os.environ.get("AMENDS_LEDGER") if ledger is None else ledger:
+        with (
+            closing(open_ledger(location, create=False)) as store,
+            Orchestrator(store, audit_key=audit_key()) as opened,
+        ):
+            yield opened
+    else:
         raise InvalidInput(f"name a ledger: give --ledger PATH or --app {APP}, or set AMENDS_LEDGER")
-    with (
-        closing(open_ledger(location, create=False)) as ledger,
-        Orchestrator(ledger, audit_key=os.fsencode(os.environ.get("AMENDS_AUDIT_KEY", "")) or None) as orchestrator,
-    ):
-        return handler(orchestrator, args) or 0
 
 
 def _load_app(name: str) -> Orchestrator:
-    """An error in the application's own code keeps its traceback."""
+    """Import the application's orchestrator. An error in the application's own code keeps its traceback."""
     module_name, _, attribute = name.strip().partition(":")
     if not all(part.isidentifier() for part in (*module_name.split("."), attribute)) or module_name.endswith(".py"):
         raise InvalidInput(f"--app takes {APP}, such as trips.app:orchestrator for trips/app.py, not {name!r}")
@@ -150,15 +164,15 @@ def _load_app(name: str) -> Orchestrator:
 
 def _takes_nothing(function: Any) -> bool:
     try:
-        inspect.signature(function).bind()
+        signature(function).bind()
     except (TypeError, ValueError):
         return False
     return True
 
 
-def _check_same_ledger(orchestrator: Orchestrator, args: argparse.Namespace) -> None:
+def _check_same_ledger(orchestrator: Orchestrator, ledger: str, app: str) -> None:
     own = orchestrator.ledger.location
-    if args.ledger != own:
-        with closing(open_ledger(args.ledger, create=False)) as named:
+    if ledger != own:
+        with closing(open_ledger(ledger, create=False)) as named:
             if own is None or os.path.realpath(own) != os.path.realpath(named.location or ""):
-                raise InvalidInput(f"{args.app} uses {own or 'a ledger of its own'}, not {named.location}")
+                raise InvalidInput(f"{app} uses {own or 'a ledger of its own'}, not {named.location}")

@@ -1,14 +1,17 @@
-"""Commands that only read: runs, show, history, approvals and diagram."""
+"""The commands that only read: runs, show, history, approvals and diagram."""
 
 import shlex
 import sys
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any
+
+import click
 
 from amends import Approval, Entry, InvalidInput, Orchestrator, Report, Saga
-from amends.cli.options import APP, Commands, add_command, add_filters, is_sound, keyword, matching_runs, positive
-from amends.cli.terminal import as_json, aside, print_json_array, progress, say, table
+from amends.cli import options
+from amends.cli.options import APP, app_name, ledger_command, matching_runs, parse_keyword, parse_positive, verify_run
+from amends.cli.terminal import as_json, print_json_array, print_notice, print_table, print_text, progress
 from amends.cli.working import is_due, recover_command
 from amends.core.verdicts import FINAL, UNFINISHED
 from amends.report.diagram import run_diagram, saga_diagram
@@ -16,36 +19,20 @@ from amends.report.text import printable, shown, when
 from amends.report.todo import command
 
 
-def register(commands: Commands) -> None:
-    parser = add_command(commands, "runs", runs, "list runs, newest first", json=True)
-    parser.add_argument(
-        "--status",
-        action="extend",
-        type=lambda text: map(keyword, text.split(",")),
-        help=f"one or more, with commas, of: {', '.join((*UNFINISHED, *FINAL))}",
-    )
-    add_filters(parser)
-    how_many = parser.add_mutually_exclusive_group()
-    how_many.add_argument("--limit", metavar="N", type=positive, default=50, help="at most so many (default: 50)")
-    how_many.add_argument("--all", action="store_true", help="no limit")
-    parser.add_argument("--before", metavar="RUN", help="only runs older than this one: the next page")
-
-    parser = add_command(commands, "show", show, "say what a run did, and what is left to do", json=True)
-    parser.add_argument("run", metavar="RUN")
-    parser = add_command(commands, "history", history, "print a run's audit trail", json=True)
-    parser.add_argument("run", metavar="RUN")
-    parser = add_command(commands, "approvals", approvals, "list the calls that wait for approval", json=True)
-    parser.add_argument("run", metavar="RUN", nargs="?", help="only this run's")
-
-    parser = add_command(commands, "diagram", diagram, "draw a saga (with --app) or a run, in Mermaid")
-    parser.add_argument("saga", metavar="SAGA", nargs="?", help="needed if the app has several")
-    parser.add_argument("--version", metavar="N", type=int, help="of the saga (default: the highest)")
-    parser.add_argument("--run", help="draw this run instead, with what became of each step")
-
-
-def runs(orchestrator: Orchestrator, args: Namespace) -> None:
-    limit = None if args.all else args.limit
-    found = matching_runs(orchestrator, args.status, args.saga, args.since, args.before, limit or sys.maxsize)
+@ledger_command(json=True)
+@click.option("--status", multiple=True, help=f"one or more, with commas, of: {', '.join((*UNFINISHED, *FINAL))}")
+@options.saga_option
+@options.since_option
+@click.option("--limit", metavar="N", type=parse_positive, help="at most so many (default: 50)")
+@click.option("--all", "every", is_flag=True, help="no limit")
+@click.option("--before", metavar="RUN", help="only runs older than this one: the next page")
+def runs(orchestrator: Orchestrator, in_json: bool, limit: int | None, every: bool, **filters: Any) -> None:
+    """List runs, newest first."""
+    if every and limit:
+        raise click.UsageError("argument --limit: not allowed with argument --all")
+    limit = None if every else limit or 50
+    filters["status"] = [parse_keyword(each) for given in filters["status"] for each in given.split(",")] or None
+    found = matching_runs(orchestrator, **filters, page=limit or sys.maxsize)
     last = None
 
     def listed(done: Callable[[int], None]) -> Iterator[Report]:
@@ -55,16 +42,17 @@ def runs(orchestrator: Orchestrator, args: Namespace) -> None:
             last = report.run_id
             yield report
 
-    with progress("Reading", wanted=args.all and not (args.json and sys.stdout.isatty())) as done:
-        if args.json:
+    with progress("Reading", wanted=every and not (in_json and sys.stdout.isatty())) as done:
+        if in_json:
             print_json_array(listed(done))
-        rows = [] if args.json else [_run_row(report) for report in listed(done)]
+        rows = [] if in_json else [_run_row(report) for report in listed(done)]
     if rows:
-        table(["RUN", "SAGA", "STATUS", "STARTED", "NOTE"], rows)
-    elif not args.json:
-        say("No runs match." if args.status or args.saga or args.since or args.before else "No runs yet.")
-    if last and orchestrator.runs(status=args.status, saga=args.saga, since=args.since, limit=1, before=last):
-        aside(printable(f"There are more: add --before={shlex.quote(last)} for the next page, or --all."))
+        print_table(["RUN", "SAGA", "STATUS", "STARTED", "NOTE"], rows)
+    elif not in_json:
+        print_text("No runs match." if any(filters.values()) else "No runs yet.")
+    filters["before"] = last
+    if last and orchestrator.runs(**filters, limit=1):
+        print_notice(printable(f"There are more: add --before={shlex.quote(last)} for the next page, or --all."))
 
 
 def _run_row(report: Report) -> list[str]:
@@ -74,22 +62,28 @@ def _run_row(report: Report) -> list[str]:
     return [report.run_id, report.saga or "(scope)", report.status, when(report.started_at), note]
 
 
-def show(orchestrator: Orchestrator, args: Namespace) -> None:
-    report = orchestrator.report(args.run)
-    if args.json:
+@ledger_command(json=True)
+@options.run_argument
+def show(orchestrator: Orchestrator, run_id: str, in_json: bool) -> None:
+    """Say what a run did, and what is left to do."""
+    report = orchestrator.report(run_id)
+    if in_json:
         print(as_json(report))
         return
-    say(str(report))
+    print_text(str(report))
     if is_due(report):
-        say(f"If no process is working on it, this moves it:\n  {recover_command(args)}")
+        print_text(f"If no process is working on it, this moves it:\n  {recover_command()}")
 
 
-def history(orchestrator: Orchestrator, args: Namespace) -> None:
-    entries = orchestrator.history(args.run)
-    if args.json:
+@ledger_command(json=True)
+@options.run_argument
+def history(orchestrator: Orchestrator, run_id: str, in_json: bool) -> None:
+    """Print a run's audit trail."""
+    entries = orchestrator.history(run_id)
+    if in_json:
         print_json_array(entries)
     else:
-        table(["#", "TIME", "EVENT"], ([str(entry.seq), when(entry.at), _event_text(entry)] for entry in entries))
+        print_table(["#", "TIME", "EVENT"], ([str(entry.seq), when(entry.at), _event_text(entry)] for entry in entries))
 
 
 def _event_text(entry: Entry) -> str:
@@ -102,10 +96,13 @@ def _event_text(entry: Entry) -> str:
     return f"{entry.text} [{', '.join(notes)}]" if notes else entry.text
 
 
-def approvals(orchestrator: Orchestrator, args: Namespace) -> int:
-    pending = orchestrator.approvals(args.run)
-    incomplete = args.run is None and _hides_approvals(orchestrator, pending)
-    if args.json:
+@ledger_command(json=True)
+@options.optional_run_argument
+def approvals(orchestrator: Orchestrator, run_id: str | None, in_json: bool) -> int:
+    """List the calls that wait for approval. With RUN, list only that run's."""
+    pending = orchestrator.approvals(run_id)
+    incomplete = run_id is None and _hides_approvals(orchestrator, pending)
+    if in_json:
         print_json_array(pending)
         return int(incomplete)
     location = orchestrator.ledger.location
@@ -114,18 +111,18 @@ def approvals(orchestrator: Orchestrator, args: Namespace) -> int:
         for each in pending
     )
     if pending or not incomplete:
-        say("\n\n".join(blocks) or "Nothing is waiting for approval.")
+        print_text("\n\n".join(blocks) or "Nothing is waiting for approval.")
     return int(incomplete)
 
 
 def _hides_approvals(orchestrator: Orchestrator, pending: list[Approval]) -> bool:
-    """A run that cannot be read must not pass for one with nothing waiting."""
+    """Say whether an unreadable run is asking for approval, since it must not pass for one with nothing waiting."""
     asking = {summary.run_id for summary in orchestrator.ledger.runs(asking=True)}
-    return not all(is_sound(orchestrator, run_id) for run_id in asking - {each.run_id for each in pending})
+    return not all(verify_run(orchestrator, run_id) for run_id in asking - {each.run_id for each in pending})
 
 
 def approval_details(approval: Approval) -> str:
-    """Unlike a report, this cuts nothing short."""
+    """Describe an approval in full, where a report would cut long values short."""
     what = approval.step if approval.kind == "action" else f"undoing {approval.step}"
     lines = [f"{what} in run {approval.run_id}:"]
     lines += ["This cannot be undone."] if approval.irreversible else []
@@ -135,21 +132,26 @@ def approval_details(approval: Approval) -> str:
     return "\n  ".join(map(printable, [*lines, f"expires:   {when(approval.expires_at)}"]))
 
 
-def diagram(orchestrator: Orchestrator, args: Namespace) -> None:
-    if args.run is None:
-        print(saga_diagram(_chosen_saga(orchestrator, args)))
-    elif args.saga is not None or args.version is not None:
+@ledger_command()
+@click.argument("name", metavar="[SAGA]", required=False)
+@click.option("--version", metavar="N", type=int, help="of the saga (default: the highest)")
+@click.option("--run", "run_id", metavar="RUN", help="draw this run instead, with what became of each step")
+def diagram(orchestrator: Orchestrator, name: str | None, version: int | None, run_id: str | None) -> None:
+    """Draw a saga (with --app) or a run, in Mermaid. SAGA is needed if the app has several."""
+    if run_id is None:
+        print(saga_diagram(_chosen_saga(orchestrator, name, version)))
+    elif name is not None or version is not None:
         raise InvalidInput("name a saga or give --run, not both")
     else:
-        print(run_diagram(orchestrator.report(args.run), orchestrator.history(args.run)))
+        print(run_diagram(orchestrator.report(run_id), orchestrator.history(run_id)))
 
 
-def _chosen_saga(orchestrator: Orchestrator, args: Namespace) -> Saga:
-    if args.app is None:
+def _chosen_saga(orchestrator: Orchestrator, name: str | None, version: int | None) -> Saga:
+    if (app := app_name()) is None:
         raise InvalidInput(f"give --app {APP} to draw a saga, or --run RUN to draw a run")
     sagas = orchestrator.sagas
-    fitting = [saga for saga in sagas if args.saga in (None, saga.name) and args.version in (None, saga.version)]
+    fitting = [saga for saga in sagas if name in (None, saga.name) and version in (None, saga.version)]
     if len({saga.name for saga in fitting}) != 1:
         choices = ", ".join(f"{saga.name} (version {saga.version})" for saga in sagas) or "none"
-        raise InvalidInput(f"name one of the sagas of {args.app}: {choices}")
+        raise InvalidInput(f"name one of the sagas of {app}: {choices}")
     return max(fitting, key=lambda saga: saga.version)

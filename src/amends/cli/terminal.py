@@ -1,4 +1,4 @@
-"""Printing. Nothing here reads markup, and rich is loaded only when it has something to do."""
+"""How the commands print. Nothing here reads markup, and rich is loaded only when it has something to do."""
 
 import json
 import sys
@@ -20,8 +20,8 @@ _STYLES = {
 _WIDEST = 60  # one long id does not push every row's other cells off the screen
 
 
-def say(text: str) -> None:
-    """Lines are never wrapped, so that a command can be pasted."""
+def print_text(text: str) -> None:
+    """Print to standard output. Lines are never wrapped, so that a command can be pasted."""
     if not sys.stdout.isatty():
         print(text, flush=True)
         return
@@ -34,32 +34,32 @@ def say(text: str) -> None:
     Console(soft_wrap=True).print(styled)
 
 
-def aside(text: str) -> None:
+def print_notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def complain(error: Exception) -> None:
-    """One line, whatever the error holds."""
+def print_error(error: Exception) -> None:
+    """Print an error on one line, whatever its text holds."""
     text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
     hint = " (the command takes that key from AMENDS_AUDIT_KEY, or from --app)" if "audit_key" in text else ""
-    aside(f"amends: {printable(without_passwords(text))}{hint}")
+    print_notice(f"amends: {printable(without_passwords(text))}{hint}")
 
 
 def counted(count: int, noun: str = "run") -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich.cells import cell_len
 
     lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [min(max(map(cell_len, column)), _WIDEST) for column in zip(*lines, strict=True)]
     padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in lines)
-    say("\n".join("  ".join(cells).rstrip() for cells in padded))
+    print_text("\n".join("  ".join(cells).rstrip() for cells in padded))
 
 
 def as_json(model: BaseModel) -> str:
-    """In ASCII, so that no control character reaches a terminal."""
+    """Return the model as JSON in ASCII, so that no control character reaches a terminal."""
     return json.dumps(model.model_dump(mode="json"), indent=2)
 
 
@@ -73,7 +73,7 @@ def print_json_array(models: Iterable[BaseModel]) -> None:
 
 @contextmanager
 def progress(doing: str, *, wanted: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function to tell how many runs are done. Only a terminal sees it."""
+    """Yield a function that takes the number of runs done, and shows it if standard error is a terminal."""
     if not (wanted and sys.stderr.isatty()):
         yield lambda done: None
         return

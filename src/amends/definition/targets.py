@@ -30,7 +30,7 @@ def _comparable(tool: Tool, name: str, stored: Any) -> Any:
 
 
 def _leading_values(tool: Tool, arguments: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Yields each argument as its live value and its comparable form. A lone model yields its fields first."""
+    """Yields each argument as its live value and its comparable form. A lone model or mapping yields its parts."""
     is_alone = sum(not is_withheld(stored) for stored in arguments.values()) == 1
     for name, stored in arguments.items():
         value = None if is_withheld(stored) else tool.codec(name).load(stored)
@@ -38,6 +38,8 @@ def _leading_values(tool: Tool, arguments: Mapping[str, Any]) -> Iterator[tuple[
             names = type(value).model_fields if isinstance(value, BaseModel) else value.__dataclass_fields__
             fields = (getattr(value, field, None) for field in names)
             yield from ((field, repr(field)) for field in fields)
+        elif is_alone and isinstance(value, Mapping):
+            yield from ((item[1], repr(item)) for item in value.items())
         yield value, _comparable(tool, name, stored)
 
 

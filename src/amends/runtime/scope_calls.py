@@ -40,12 +40,17 @@ class ScopeCalls:
         names: list[str] = []
 
         def matched(step: Step) -> None:
+            if site.on_replay and step.action.verdict == "succeeded":
+                site.on_replay(step.name)
             names.append(step.name)
             memory.arguments[step.name] = live
 
         token = call_site.set(None)
         try:
             found = await driver.drive(run, call_tool(run, self._visit, call, matched))
+            if found.ambiguous and site.reruns and any(map(site.reruns, found.step.call_ids)):
+                found = found._replace(ambiguous=False)
+                matched(found.step)
         except BaseException:
             for name in names:
                 run.cancels.get(name, lambda: None)()

@@ -98,7 +98,7 @@ class ModelCall:
     def __init__(self, scope: Scope, id: CallId, *, proposal: bool = False) -> None:
         self.scope, self.id, self._proposal = scope, id, proposal
         self._tool, self._uses = "", dict[str, int]()
-        self._inner_replies: dict[tuple[int, str], dict[str, int]] = {}
+        self._inner_replies: dict[tuple[str, int, str], dict[str, int]] = {}
 
     def __enter__(self) -> Self:
         self._token = place.set(self)
@@ -116,15 +116,16 @@ class ModelCall:
         return True
 
     @staticmethod
-    def identify(digest: str, position: int, reply: str, *, resumable: bool = False) -> CallId:
+    def identify(digest: str, position: int, reply: str, *, resumable: bool = False, agent: str = "") -> CallId:
         """Returns the id of a call from the model's `reply`, which is at `position` in its conversation.
 
         An agent inside a tool starts again with that tool, unless it is `resumable`, and its model then gives new
-        replies. So its turns are named after the outer call, and are the same the second time.
+        replies. So its turns are named after the outer call, and are the same the second time. `agent` tells apart
+        the agents of one tool, where some may be resumed and not started again.
         """
         if not resumable and isinstance(outer := place.get(), ModelCall):
-            replies = outer._inner_replies.setdefault((position, digest), {})
-            reply = f"{outer.id.text()} {replies.setdefault(reply, len(replies))}"
+            replies = outer._inner_replies.setdefault((agent, position, digest), {})
+            reply = f"{outer.id.text()} {agent} {replies.setdefault(reply, len(replies))}"
         return CallId(digest, turn_of(position, reply))
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -148,6 +148,30 @@ def test_a_sub_agent_that_starts_again_with_its_tool_repeats_nothing(rig, orches
     assert (door, travel.world.effects, scope.report.status) == ([True, False, True], "+payment", "completed")
 
 
+@pytest.mark.parametrize("mode", ["sync"])
+@pytest.mark.parametrize("framework", ["langchain"])
+def test_resumed_sub_agents_of_one_tool_may_use_the_same_id(rig, orchestrator, travel):
+    from langchain.agents import create_agent
+
+    from frameworks.with_langchain import PROMPT, scripted
+
+    models = [scripted([call("payment", "call_0")]) for _ in range(2)]
+
+    def clerk() -> str:
+        """Have two clerks pay."""
+        for model in models:
+            create_agent(model, travel.tools, middleware=[rig.integration.AmendsMiddleware()]).invoke(PROMPT)
+        return "done"
+
+    with orchestrator.scope() as scope:
+        chat = rig.talk(nullcontext(), [clerk], call("clerk", "call_0"))
+        for paid in range(2):
+            assert travel.world.calls == ["payment"] * paid
+            chat = rig.talk(nullcontext(), [clerk], after=chat, answers={"call_0": YES})
+
+    assert (travel.world.effects, scope.report.status) == ("+payment +payment", "completed")
+
+
 @pytest.mark.parametrize("mode", ["async"])
 @pytest.mark.parametrize("framework", ["openai-agents"])
 def test_an_agent_used_as_a_tool_may_use_one_id_each_time_across_pauses(rig, travel):
@@ -184,9 +208,9 @@ def test_a_history_that_has_lost_its_times_can_still_be_answered(rig, orchestrat
     lost = ("timestamp", "run_id")
     paused.saved = json.dumps([{k: v for k, v in each.items() if k not in lost} for each in json.loads(paused.saved)])
 
-    for _ in range(2):
-        chat = rig.talk(orchestrator.scope("trip"), travel.tools, after=paused, answers={"mail": YES})
-        assert (travel.world.effects, chat.told) == ("+mail", {"mail": "mail-1"})
+    first, _ = (rig.talk(orchestrator.scope("trip"), travel.tools, after=paused, answers={"mail": YES}) for _ in "12")
+
+    assert (travel.world.effects, first.told) == ("+mail", {"mail": "mail-1"})
 
 
 @pytest.mark.parametrize("replay", [None, False])

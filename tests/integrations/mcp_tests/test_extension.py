@@ -112,6 +112,13 @@ async def test_a_failure_halfway_is_undone_on_request_and_a_disconnect_undoes_no
     assert shop.runs()[0].steps["book"].arguments == {"city": "Osaka"}
 
 
+async def test_a_call_id_may_be_used_again_in_another_turn(shop):
+    async with shop.client() as client:
+        for city, turn in (("Osaka", 1), ("Kyoto", 2), ("Osaka", 1), ("Osaka", 3)):
+            await book(client, city, meta={"amends/call-id": "call_0", "amends/turn": turn})
+    assert shop.booked() == ["Kyoto", "Osaka", "Osaka"]
+
+
 async def test_a_lost_reply_and_a_repeated_call_id_each_have_one_effect(shop):
     shop.faults["Osaka"] = lambda: 1 / 0
     async with shop.client() as client:

@@ -25,7 +25,8 @@ def identify(request: ToolCallRequest, messages_key: str) -> CallId:
     """Names a call's turn by the id of the model's message or, if there is none, by the graph's task."""
     call, state, config = request.tool_call, request.state, request.runtime.config
     messages = state.get(messages_key) if isinstance(state, Mapping) else getattr(state, messages_key, state)
-    position, reply = 0, config["configurable"].get("checkpoint_ns", "")
+    task = config["configurable"]["checkpoint_ns"]
+    position, reply = 0, task
     for index in reversed(range(len(messages) if isinstance(messages, list) else 0)):
         if isinstance(message := messages[index], AIMessage):  # type: ignore[index]
             if same_id := [each for each in message.tool_calls if each["id"] == call["id"]]:
@@ -35,10 +36,11 @@ def identify(request: ToolCallRequest, messages_key: str) -> CallId:
                 places = (place for place, each in enumerate(same_id) if each is call)
                 reply += f" {sent_as if isinstance(sent_as, int) else next(places, 0)}"
             break
-    resumable = config["configurable"].get(CONFIG_KEY_CHECKPOINTER) is not None
-    return ModelCall.identify(
-        digest(call["id"] or "", call["name"], call["args"]), position, reply, resumable=resumable
-    )
+    # A graph inside a tool has its parent's checkpointer in its config, even if it does not use it.
+    resumable = NS_SEP not in task and config["configurable"].get(CONFIG_KEY_CHECKPOINTER) is not None
+    agent = " ".join(filter(str.isdigit, task.split(NS_SEP)))  # LangGraph numbers the graphs that one task runs
+    id = digest(call["id"] or "", call["name"], call["args"])
+    return ModelCall.identify(id, position, reply, resumable=resumable, agent=agent)
 
 
 def resume_values(config: RunnableConfig) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -22,6 +22,8 @@ from amends.integrations.langchain.watcher import Watcher
 
 Graph = TypeVar("Graph", bound="Pregel[Any, Any, Any, Any]")
 Reply: TypeAlias = ToolMessage | Command[Any]
+
+_running_calls: dict[Hashable, set[asyncio.Future[None]]] = {}  # the async calls of each running node
 
 
 class ApprovalAnswer(BaseModel):
@@ -59,6 +61,25 @@ class AmendsMiddleware(AgentMiddleware[Any, Any]):
     ) -> Reply:
         if (scope := active_scope()) is None:
             return await handler(request)
+        loop = asyncio.get_running_loop()
+        node, ended = (loop, request.runtime.config["configurable"]["checkpoint_ns"]), loop.create_future()
+        (running := _running_calls.setdefault(node, set())).add(ended)
+        try:
+            try:
+                return await self._acall(scope, request, handler)
+            finally:
+                ended.set_result(None)
+                running.remove(ended)
+                if not running:
+                    del _running_calls[node]
+        except GraphInterrupt:
+            if running:  # an async `ToolNode` would abandon them, and their replies would not be saved
+                await asyncio.wait(running)
+            raise
+
+    async def _acall(
+        self, scope: Scope, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Reply]]
+    ) -> Reply:
         call, reply = _Call(scope, request, self._messages_key), None
         if call.answers:
             await asyncio.to_thread(call.record_answers)

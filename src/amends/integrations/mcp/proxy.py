@@ -143,6 +143,9 @@ class Proxy:
 
     async def _call(self, name: str, arguments: Json, params: Json) -> Response:
         await self._check_config(name)
+        # A default target is read from the first arguments, so they go in the schema's order and not the model's.
+        declared = _table(self._schemas.get(name, {}).get("properties"))
+        arguments = {each: arguments[each] for each in (*declared, *arguments) if each in arguments}
         opened = await self._session.acquire(f"{self._server}.{name}", {"arguments": arguments})
         try:
             client_params.set(params)

@@ -1,11 +1,13 @@
-"""Every release must open a ledger that format 1 wrote, and finish its runs."""
+"""Every release must open a ledger that an earlier format wrote, and finish its runs."""
 
+import io
 import shutil
 from contextlib import suppress
 
 import pytest
 from fixtures.agency import START, Agency
-from fixtures.write_format_1 import AUDIT_KEYS, CITY, FOLDER
+from fixtures.stores import NAMES, restore
+from fixtures.write import CITY, FOLDER, audit_key_of, write_sqlite
 
 from amends import ApprovalRequired, LedgerCorrupt, RunMismatch, Saga, tool_call
 from amends.testing import FakeClock
@@ -39,23 +41,43 @@ EVENTS = """
     intent outcome looked_up refused approval_requested approval_decided chose resolved
 """
 DECISIONS = {"unknown": "happened", "compensation": "retry", "blocked": "force"}
+FRESH = "written by this code"
 
 
-@pytest.fixture(params=AUDIT_KEYS)
+@pytest.fixture(scope="module")
+def fresh_folder(tmp_path_factory):
+    write_sqlite(folder := tmp_path_factory.mktemp("fixture"), FRESH)
+    return folder
+
+
+@pytest.fixture(params=[*NAMES, FRESH])
 def name(request):
     return request.param
 
 
 @pytest.fixture
-def agency(name, tmp_path):
-    return Agency(shutil.copy(FOLDER / f"{name}.jsonl", tmp_path / "journal"))
+def folder(name, request):
+    return request.getfixturevalue("fresh_folder") if name == FRESH else FOLDER
 
 
 @pytest.fixture
-def orchestrator(name, agency, tmp_path):
-    ledger = shutil.copy(FOLDER / f"{name}.db", tmp_path / "ledger.db")
-    with agency.open(ledger, clock=FakeClock(START + 3600), audit_key=AUDIT_KEYS[name]) as orchestrator:
+def agency(name, folder, tmp_path):
+    return Agency(shutil.copy(folder / f"{name}.jsonl", tmp_path / "journal"))
+
+
+@pytest.fixture
+def orchestrator(name, folder, agency, request):
+    with open_later(agency, restore(name, request, folder), name) as orchestrator:
         yield orchestrator
+
+
+@pytest.fixture
+def exported(name, folder):
+    return (folder / f"{name}.export.jsonl").read_text("utf-8")
+
+
+def open_later(agency, ledger, name):
+    return agency.open(ledger, clock=FakeClock(START + 3600), audit_key=audit_key_of(name))
 
 
 def test_every_run_reads_as_it_was_written(orchestrator):
@@ -73,7 +95,17 @@ def test_every_run_reads_as_it_was_written(orchestrator):
     assert (conflict.context, conflict.steps["car"].arguments) == ({"tenant": 7}, {"city": CITY})
 
 
-def test_every_run_can_be_finished(orchestrator, agency):
+def test_the_records_are_exported_to_the_byte_as_they_were(orchestrator, exported):
+    orchestrator.export(out := io.StringIO())
+    assert out.getvalue() == exported
+
+
+def test_every_run_can_be_finished_and_still_agrees_with_its_export(orchestrator, agency, exported):
+    finish_every_run(orchestrator, agency)
+    assert orchestrator.verify(against=exported.splitlines()) == len(RUNS)
+
+
+def finish_every_run(orchestrator, agency):
     for _ in range(3):
         orchestrator.recover()
         for report in orchestrator.runs():

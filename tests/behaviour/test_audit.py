@@ -3,15 +3,16 @@
 import contextlib
 import hashlib
 import io
+import json
 import sqlite3
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from amends import AmendsError, KeyReused, LedgerCorrupt, LedgerError, RunNotFound, SagaFailed
 from support.app import RUN
-from support.ledgers import on_sqlite
-from support.world import LOST_REPLY, REFUSED
+from support.ledgers import on_durable_ledgers, on_sqlite
+from support.world import LOST_REPLY, REFUSED, Fault
 
 FIRST, LAST = "(SELECT min(id) FROM events)", "(SELECT max(id) FROM events)"
 EDIT = "UPDATE events SET body = replace(body, 'flight-1', 'flight-2')"
@@ -159,3 +160,59 @@ def test_an_export_shows_later_that_a_whole_run_was_removed(app, world, ledger):
     assert app.verify() == 0
     with pytest.raises(LedgerCorrupt, match=RUN):
         app.verify(against=kept.getvalue().splitlines())
+
+
+def edit_the_index(ledger, change):
+    if not ledger.startswith("postgresql://"):
+        return execute(ledger, f"UPDATE runs SET {change}")
+    url, _, schema = ledger.partition("?schema=")
+    with pytest.importorskip("psycopg").connect(url) as connection:
+        return connection.execute(f"UPDATE {schema}.runs SET {change}")
+
+
+@on_durable_ledgers
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(f"status = '{status}'" for status in ("running", "needs_attention", "completed", "archived", "pruned", "")),
+        *("saga = 'other'", "saga = NULL", "started_at = 1", "updated_at = 1", "due = NULL", "due = 0"),
+        *("notice = NOT notice", "asks = NOT asks"),
+    ],
+)
+def test_verify_finds_an_edit_to_any_column_that_derives_from_events(app, world, ledger, change):
+    app.play(world.saga("flight hotel", hotel={"approval": True}))
+    assert app.verify() == 1
+    edit_the_index(ledger, change)
+    with pytest.raises(LedgerCorrupt, match=f"{RUN}.* is listed"):
+        app.verify()
+
+
+def test_a_run_verifies_while_its_call_is_being_made(app, world):
+    counts = []
+    for name in ("flight", "undo flight"):
+        world.script(name, Fault(then=lambda: counts.append(app.orchestrator.verify())))
+    world.script("hotel", REFUSED)
+    app.play(world.saga("flight hotel"))
+    assert counts == [1, 1]
+
+
+def test_a_listing_goes_on_from_a_run_that_was_pruned_since_the_last_page(app, world, clock):
+    for run_id in ("oldest", "pruned", "newest"):
+        app.play(world.saga("flight", flight={"approval": run_id != "pruned"}), run_id=run_id)
+        clock.advance(10)
+    page = app.runs(limit=2)
+    assert app.prune(timedelta(0)) == 1
+
+    assert [report.run_id for report in [*page, *app.runs(before=page[-1].run_id)]] == ["newest", "pruned", "oldest"]
+    with pytest.raises(RunNotFound, match="no run"):
+        app.runs(before="never was")
+
+
+def test_an_export_holds_the_values_and_an_edit_to_one_is_found(app, world):
+    app.play(world.saga("flight"), {"item": "seat 12A\n\x1e大阪"})
+    app.export(kept := io.StringIO())
+    lines = kept.getvalue().splitlines()
+    rewritten = [json.dumps(json.loads(line), sort_keys=True) for line in lines]  # as a log store might keep them
+    assert app.verify(against=lines) == app.verify(against=rewritten) == 1
+    with pytest.raises(LedgerCorrupt, match="event 1 was edited in the export"):
+        app.verify(against=[line.replace("seat 12A", "seat 1A") for line in lines])

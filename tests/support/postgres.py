@@ -101,6 +101,20 @@ def postgres(parent: Path | None = None, **settings: object) -> Iterator[Service
 
 
 @contextmanager
+def standby_of(primary: Service) -> Iterator[Service]:
+    """A hot standby that streams from `primary`."""
+    standby = Service(primary.folder, "standby")
+    backup = [program("pg_basebackup"), "-d", primary.url(), "-D", "standby", "-R", "--checkpoint=fast", "--no-sync"]
+    subprocess.run(backup, cwd=primary.folder, check=True, **_identity())
+    standby.command = [*primary.command, "-D", "standby", f"--port={standby.port}"]  # the last of each counts
+    standby.start()
+    try:
+        yield standby
+    finally:
+        standby.stop()
+
+
+@contextmanager
 def pgbouncer(server: Service) -> Iterator[Service]:
     """Transaction pooling at its harshest: two server connections, taken in turn and wiped after each transaction."""
     bouncer = Service(server.folder, "pgbouncer")

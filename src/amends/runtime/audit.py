@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TextIO
 
 from amends.core.agenda import Agenda
 from amends.core.verdicts import FINAL, due, has_pending_approval, status, unnoticed
-from amends.errors import InvalidInput, LedgerCorrupt
+from amends.definition.options import is_plain_text
+from amends.errors import InvalidInput, LedgerCorrupt, RunNotFound
 from amends.ledger.protocol import PRUNED, Ledger, Record, Stored, Summary, can_prune
 from amends.runtime.host import Host
 
@@ -22,6 +23,16 @@ def pages(
     while page := ledger.runs(statuses=statuses, asking=asking, before=before, limit=_PAGE):
         yield page
         before = (page[-1].started_at, page[-1].run_id)
+
+
+def position_of(host: Host, run_id: str) -> tuple[float, str]:
+    """Where a run stands in the listing, or stood until it was pruned."""
+    try:
+        return host.read(run_id).summary.started_at, run_id
+    except RunNotFound:
+        if is_plain_text(str(run_id)) and (pruned := host.ledger.read(str(run_id))) and pruned.summary.started_at:
+            return pruned.summary.started_at, run_id
+        raise
 
 
 def _stored_runs(host: Host, run_id: str | None, progress: Progress) -> Iterator[Stored]:

@@ -18,7 +18,7 @@ from amends.ledger.protocol import PRUNED, Stored
 from amends.report import history as trail
 from amends.report.model import Approval, Entry, Report
 from amends.report.todo import approval_of
-from amends.runtime.audit import pages
+from amends.runtime.audit import pages, position_of
 from amends.runtime.driver import Driver
 from amends.runtime.host import Host
 from amends.runtime.live import LiveRun
@@ -80,7 +80,7 @@ def runs(
         saga=saga,
         asking=asking,
         since=None if since is None else moment(host.clock.now(), "since", since),
-        before=None if before is None else (host.read(before).summary.started_at, before),
+        before=None if before is None else position_of(host, before),
         limit=limit,
     )
     reports = []

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from amends import DefinitionError, Saga
 from support.app import RUN, async_only, sync_only
 from support.ledgers import on_durable_ledgers
 from support.processes import eventually, exit_code
@@ -173,3 +174,76 @@ def test_a_real_sigint_turns_the_run_back(boot, world, spawn, timeout):
     assert exit_code(spawn(interrupted)) == 0
     assert sorted(world.effects.split()) == ["+flight", "+hotel", "-flight", "-hotel"]
     assert boot().report(RUN).status != "completed"
+
+
+@async_only
+@pytest.mark.parametrize("kind", ["saga", "scope"])
+def test_compensations_are_shielded_from_an_anyio_cancel_scope(app, world, kind):
+    anyio = pytest.importorskip("anyio")
+    gate, flight, hotel = world.hold("hotel"), world.tool("flight"), world.tool("hotel", lookup=world.lookup)
+
+    async def book():
+        if kind == "saga":
+            await app.orchestrator.arun(Saga("trip").step("flight", flight).step("hotel", hotel), run_id=RUN)
+        async with app.orchestrator.scope(RUN):
+            await flight()
+            await hotel()
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(book)
+            await asyncio.to_thread(gate.wait_for_caller)
+            group.cancel_scope.cancel()
+        return world.effects
+
+    assert asyncio.run(main()) == "+flight -flight"
+
+
+@async_only
+def test_a_second_cancellation_leaves_at_once_under_anyio_too(app, world):
+    anyio = pytest.importorskip("anyio")
+    hotel, undoing = world.hold("hotel"), world.hold("undo flight")
+    saga = world.saga("flight hotel", hotel={"lookup": world.lookup})
+
+    async def book(scope):
+        with scope:
+            await app.orchestrator.arun(saga, run_id=RUN)
+
+    async def main():
+        task = asyncio.create_task(book(scope := anyio.CancelScope()))
+        await asyncio.to_thread(hotel.wait_for_caller)
+        scope.cancel()
+        await asyncio.to_thread(undoing.wait_for_caller)
+        task.cancel()
+        await asyncio.wait([task])
+        return world.effects
+
+    assert asyncio.run(main()) == "+flight"
+
+
+@async_only
+@pytest.mark.parametrize("steps", ["async", "sync"])
+def test_a_detached_run_records_its_call_in_flight_and_undoes_nothing(app, world, steps):
+    world.asynchronous = steps == "async"
+    saga, gate = world.saga("flight hotel car"), world.hold("hotel")
+
+    async def main():
+        task = asyncio.create_task(app.orchestrator.arun(saga, run_id=RUN, on_cancel="detach"))
+        await asyncio.to_thread(gate.wait_for_caller)
+        task.cancel()
+        await asyncio.sleep(0.02)
+        gate.open()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    app.expect("running", "+flight +hotel", succeeded="flight hotel")
+    app.recover()
+    app.expect("completed", "+flight +hotel +car")
+
+
+@async_only
+def test_an_unknown_on_cancel_is_refused(app, world):
+    with pytest.raises(DefinitionError, match="on_cancel must be one of compensate, detach"):
+        app.play(world.saga("flight"), on_cancel="leave")
+    assert world.calls == []

@@ -40,8 +40,10 @@ class MemoryLedger:
             lease = (old.owner, old.lease_until) if old else (None, None)
         else:
             lease = (None, None) if write.lease is None else (new.owner, now + write.lease)
-        self._summaries[run_id] = Summary(*new[:-2], *lease)  # type: ignore[call-arg,unused-ignore]
-        self._records.setdefault(run_id, []).extend(write.records)
+        summary = Summary(*new[:-2], *lease)  # type: ignore[call-arg,unused-ignore]
+        records = self._records.setdefault(run_id, [])
+        records += write.records  # No call returns between here and the end, so an interrupt cannot split the write.
+        self._summaries[run_id] = summary
         if new.due is not None or new.notice:
             self._wanting_work.add(run_id)
         else:

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import Any, Self, TextIO
+from typing import Any, Literal, Self, TextIO
 
 from amends.core import decisions
 from amends.core.events import Decision
-from amends.definition.options import Amount, Duration
+from amends.definition.options import Amount, Duration, one_of
 from amends.definition.saga import Saga
 from amends.errors import DefinitionError
 from amends.ledger.chain import Chain
@@ -19,12 +19,12 @@ from amends.runtime.audit import Progress
 from amends.runtime.clock import Clock, SystemClock
 from amends.runtime.desk import Moment
 from amends.runtime.driver import Driver
-from amends.runtime.host import Host
+from amends.runtime.host import RunManager
 from amends.runtime.registry import Registry
 from amends.runtime.sagas import SagaCall
 from amends.runtime.scope import Scope, check_not_nested
 from amends.runtime.settings import configure
-from amends.runtime.threads import finish
+from amends.runtime.threads import run_sync
 from amends.runtime.tracing import GuardedTracer, Tracer
 
 
@@ -34,7 +34,7 @@ class Orchestrator:
     `sagas` and `tools` are what it can recover; whatever it runs is added to them.
     """
 
-    _host_class = Host
+    _host_class = RunManager
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Orchestrator:
         Inside a step or an open scope it raises `NestedCall`, unless the run is `independent` of that one.
         """
         check_not_nested("run", independent)
-        return finish(SagaCall(self._host, saga, input, run_id, context).run(self._host.sync, check))
+        return run_sync(SagaCall(self._host, saga, input, run_id, context).run(self._host.sync, check))
 
     async def arun(
         self,
@@ -132,13 +132,18 @@ class Orchestrator:
         context: Any = None,
         check: bool = True,
         independent: bool = False,
+        on_cancel: Literal["compensate", "detach"] = "compensate",
     ) -> Report:
+        """Like `run`. If it is cancelled, the run turns back; with `on_cancel="detach"`, recovery finishes it."""
         check_not_nested("arun", independent)
-        return await SagaCall(self._host, saga, input, run_id, context).run(self._host.aio, check)
+        one_of("arun", "on_cancel", on_cancel, ("compensate", "detach"))
+        return await SagaCall(self._host, saga, input, run_id, context).run(
+            self._host.aio, check, on_cancel == "detach"
+        )
 
     def start(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
         """Only records the run, for a worker, and returns its id."""
-        return finish(SagaCall(self._host, saga, input, run_id, context).start(self._host.sync))
+        return run_sync(SagaCall(self._host, saga, input, run_id, context).start(self._host.sync))
 
     async def astart(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
         return await SagaCall(self._host, saga, input, run_id, context).start(self._host.aio)
@@ -160,14 +165,14 @@ class Orchestrator:
 
     def recover(self) -> list[Report]:
         """Moves every run that can be moved and has no live owner. Reports on those, and on any that it could not."""
-        return finish(recovery.recover(self._host, self._host.sync))
+        return run_sync(recovery.recover(self._host, self._host.sync))
 
     async def arecover(self) -> list[Report]:
         return await recovery.recover(self._host, self._host.aio)
 
     def work(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
         """Recovers until `stop`, an event, is set. Then it lets the calls in flight end, and lets go of their runs."""
-        finish(self._work(self._host.sync, stop, concurrency))
+        run_sync(self._work(self._host.sync, stop, concurrency))
 
     async def awork(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
         await self._work(self._host.aio, stop, concurrency)
@@ -228,13 +233,13 @@ class Orchestrator:
 
     def approve(self, id: str, *, by: str, note: str = "") -> Report:
         """Like every decision, it only writes to the ledger. The first one stands."""
-        return finish(desk.answer(self._host, self._host.sync, id, True, by, note))
+        return run_sync(desk.answer(self._host, self._host.sync, id, True, by, note))
 
     async def aapprove(self, id: str, *, by: str, note: str = "") -> Report:
         return await desk.answer(self._host, self._host.aio, id, True, by, note)
 
     def reject(self, id: str, *, by: str, note: str = "") -> Report:
-        return finish(desk.answer(self._host, self._host.sync, id, False, by, note))
+        return run_sync(desk.answer(self._host, self._host.sync, id, False, by, note))
 
     async def areject(self, id: str, *, by: str, note: str = "") -> Report:
         return await desk.answer(self._host, self._host.aio, id, False, by, note)
@@ -251,7 +256,7 @@ class Orchestrator:
         revision: int | None = None,
     ) -> Report:
         """Answers what a step is stuck on. With a report's `revision`, it is refused if the run has changed since."""
-        return finish(desk.resolve(self._host, self._host.sync, run_id, step, decision, by, result, note, revision))
+        return run_sync(desk.resolve(self._host, self._host.sync, run_id, step, decision, by, result, note, revision))
 
     async def aresolve(
         self,
@@ -268,7 +273,7 @@ class Orchestrator:
 
     def undo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
         """Turns a run back, even a completed one. Refused past a pivot."""
-        return finish(desk.record(self._host, self._host.sync, run_id, decisions.undo, by, note, revision))
+        return run_sync(desk.record(self._host, self._host.sync, run_id, decisions.undo, by, note, revision))
 
     async def aundo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
         return await desk.record(self._host, self._host.aio, run_id, decisions.undo, by, note, revision)

@@ -211,16 +211,21 @@ def _start_loop() -> asyncio.AbstractEventLoop:
 
     def run() -> None:
         _thread_state.is_ours = True
-        with asyncio.Runner(loop_factory=lambda: loop):
-            loop.run_forever()
+        try:
+            made.append(asyncio.new_event_loop())  # Under gevent, a loop works only on the thread that made it.
+        finally:
+            ready.release()
+        with asyncio.Runner(loop_factory=lambda: made[0]):
+            made[0].run_forever()
 
-    loop = asyncio.new_event_loop()
-    try:
-        if gevent := sys.modules.get("gevent.monkey"):  # In a greenlet, the loop would seem to run in all the others.
-            gevent.get_original("_thread", "start_new_thread")(run, ())
-        else:
-            threading.Thread(target=run, name="amends loop", daemon=True).start()
-    except RuntimeError:
-        loop.close()
-        raise
-    return loop
+    made: list[asyncio.AbstractEventLoop] = []
+    ready = threading.Lock()
+    ready.acquire()
+    if gevent := sys.modules.get("gevent.monkey"):  # In a greenlet, the loop would seem to run in all the others too.
+        gevent.get_original("_thread", "start_new_thread")(run, ())
+    else:
+        threading.Thread(target=run, name="amends loop", daemon=True).start()
+    ready.acquire()
+    if not made:
+        raise RuntimeError("an event loop could not be made")
+    return made[0]

@@ -110,9 +110,9 @@ class _Mover:
         """Returns the run's report, unless it has an owner or nothing to do, and whether the run could be claimed."""
         manager = self.manager
         run = await self.driver.blocking(partial(_take, manager, run_id, ask_again), partial(abandon, manager))
-        if not isinstance(run, LiveRun):
-            return run, False
         try:
+            if not isinstance(run, LiveRun):
+                return run, False
             self.active[run_id] = run
             run.loop, run.bindings.observers = running_loop(), self.observers
             if self.stopping:
@@ -122,7 +122,7 @@ class _Mover:
         except (RunBusy, RunClosed):
             return None, True
         finally:
-            if not run.driven:  # An interrupt came before anything would release it.
+            if isinstance(run, LiveRun) and not run.driven:  # An interrupt came before anything would release it.
                 await manager.release(self.driver, run)
 
     async def until_fewer_than(self, most: int, timeout: float) -> bool:

@@ -19,7 +19,7 @@ from amends.errors import InvalidInput, Paused, RunMismatch, RunNotFound, SagaFa
 from amends.ledger.protocol import PRUNED, Stored
 from amends.report.model import Report
 from amends.runtime.driver import Driver
-from amends.runtime.host import Host
+from amends.runtime.host import RunManager
 from amends.runtime.live import AlreadyStarted, LiveRun
 from amends.runtime.registry import saga_obstacle
 from amends.runtime.threads import run_sync, running_loop
@@ -39,7 +39,7 @@ def store_context(context: Any) -> Any:
         raise InvalidInput(f"the context cannot be stored: {error}; keep ids in it, and use provide=") from None
 
 
-def read_existing(host: Host, run_id: str, saga: Saga | None, context: Any) -> tuple[Stored, RunState]:
+def read_existing(host: RunManager, run_id: str, saga: Saga | None, context: Any) -> tuple[Stored, RunState]:
     """The run with that id, if it is a run of that saga, or a scope, with that context."""
     host.check_open()
     stored = host.ledger.read(run_id)
@@ -102,7 +102,7 @@ class Submission:
 
 
 class SagaCall(Submission):
-    def __init__(self, host: Host, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
+    def __init__(self, host: RunManager, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
         host.registry.check_saga(saga)
         super().__init__(saga, input, run_id, context, host.clock.now())
         self.host = host
@@ -123,11 +123,11 @@ class SagaCall(Submission):
 
     async def run(self, driver: Driver, check: bool, detach: bool = False) -> Report:
         host = self.host
-        found = await driver.blocking(self._take, partial(abandon, host)) if self.may_exist else None
-        if isinstance(found, Report):
-            return checked(found, None) if check else found
-        run = found or self._create(owned=True)
+        run = found = await driver.blocking(self._take, partial(abandon, host)) if self.may_exist else None
         try:
+            if isinstance(found, Report):
+                return checked(found, None) if check else found
+            run = found or self._create(owned=True)
             run.loop = running_loop()
             procedure = drive(run) if found is None else resume(run, host.dead_workers(run))
             report = await host.run_owned(driver, run, procedure, caller=True, detach=detach)
@@ -135,7 +135,7 @@ class SagaCall(Submission):
             self.may_exist = True
             return await self.run(driver, check, detach)
         finally:
-            if not run.driven:  # An interrupt came before anything would release it.
+            if isinstance(run, LiveRun) and not run.driven:  # An interrupt came before anything would release it.
                 await host.release(driver, run)
         try:
             for name in run.agenda.paused:
@@ -179,7 +179,7 @@ class SagaCall(Submission):
         return run
 
 
-def abandon(host: Host, taken: object) -> None:
+def abandon(host: RunManager, taken: object) -> None:
     """For a run that was claimed just as its caller was cancelled."""
     if isinstance(taken, LiveRun):
         run_sync(host.release(host.sync, taken))

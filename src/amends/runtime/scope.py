@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial, wraps
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
@@ -20,17 +21,16 @@ from amends.definition.function import is_async
 from amends.definition.options import Duration, of_type, seconds
 from amends.definition.redaction import redact
 from amends.definition.tool import Tool
-from amends.engine.requests import Procedure
 from amends.engine.scope import begin, come_back, leave, refusals
 from amends.errors import AmendsError, NestedCall, RunClosed, RunMismatch
 from amends.report.model import Report
-from amends.runtime.committer import Ticket
+from amends.runtime.committer import CommitRequest
 from amends.runtime.driver import Driver
 from amends.runtime.host import INTERRUPTS
 from amends.runtime.live import AlreadyStarted, LiveRun
 from amends.runtime.sagas import abandon, failure, read_existing, run_id_or_new, store_context
 from amends.runtime.scope_calls import ScopeCalls
-from amends.runtime.threads import finish, running_loop
+from amends.runtime.threads import run_sync, running_loop
 
 if TYPE_CHECKING:
     from amends.runtime.orchestrator import Orchestrator
@@ -137,7 +137,7 @@ class Scope:
         return redact(text, self._live.bindings.memory.all_secrets())
 
     def __enter__(self) -> Self:
-        finish(self._enter(self._host.sync, holding_generator(sys._getframe())))
+        run_sync(self._enter(self._host.sync, holding_generator(sys._getframe())))
         return self
 
     async def __aenter__(self) -> Self:
@@ -145,13 +145,21 @@ class Scope:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool | None:
-        return finish(self._exit(self._host.sync, error))
+        try:
+            return run_sync(self._exit(self._host.sync, error))
+        except KeyboardInterrupt as interrupt:
+            if not self._live.driven:  # It came before anything would release the run.
+                with suppress(RuntimeError):  # The context may have been left already.
+                    self._leave_context()
+                self._visit.over = True
+                run_sync(self._exit(self._host.sync, interrupt))
+            raise
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, tb: TracebackType | None) -> bool | None:
         return await self._exit(self._host.aio, error)
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return finish(self._calls.make(self._host.sync, self._live, tool, args, kwargs))()
+        return run_sync(self._calls.make(self._host.sync, self._live, tool, args, kwargs))()
 
     async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, loop = self._live, asyncio.get_running_loop()
@@ -188,9 +196,9 @@ class Scope:
                 for event in events(run.state, self._host.clock.now()):
                     run.emit(event, fact=True)
         if running_loop() is None:
-            finish(driver.drive(run, run.commit()))
+            run_sync(driver.drive(run, run.commit()))
         else:
-            driver.committer.submit(Ticket(run))
+            driver.committer.submit(CommitRequest(run))
 
     async def _enter(self, driver: Driver, generator: FrameType | None) -> None:
         if self._run is not None:
@@ -202,20 +210,19 @@ class Scope:
             self.run_id, None, True, at=now, atomic=self._atomic, context=self._context, deadline=deadline
         )
         try:
-            await self._prepare(driver, run, begin(run))
-        except AlreadyStarted:
-            run = await driver.blocking(self._take, partial(abandon, host))
-            run.loop = running_loop()
-            if not run.released:
-                await self._prepare(driver, run, come_back(run, host.dead_workers(run), deadline))
-        self._run, self._visit.entry = run, run.state.entry + (run.state.phase != "open")
-        self._leave_context, self._in_generator = place.enter(self, generator), generator is not None
-
-    async def _prepare(self, driver: Driver, run: LiveRun, procedure: Procedure[None]) -> None:
-        try:
-            await driver.drive(run, procedure)
+            try:
+                await driver.drive(run, begin(run))
+            except AlreadyStarted:
+                await host.release(driver, run)
+                run = await driver.blocking(self._take, partial(abandon, host))
+                run.loop = running_loop()
+                if not run.released:
+                    await driver.drive(run, come_back(run, host.dead_workers(run), deadline))
+            self._leave_context, self._in_generator = place.enter(self, generator), generator is not None
+            self._run, self._visit.entry = run, run.state.entry + (run.state.phase != "open")
         except BaseException:
-            await self._host.let_go(driver, run)
+            if not run.driven:
+                await host.release(driver, run)
             raise
 
     def _take(self) -> LiveRun:
@@ -236,8 +243,7 @@ class Scope:
             self._leave_context()
         with run.lock:
             self._visit.over = True
-            let_go_already, run.driven = run.driven, True
-        if let_go_already:
+        if run.driven:  # The orchestrator was closed, and has released it.
             if error is None:
                 run.check()
             return None
@@ -247,11 +253,11 @@ class Scope:
             await driver.shielded(host.turn_back(driver, run, error))
             return None
         if error is not None and not isinstance(error, Exception):
-            await host.let_go(driver, run)
+            await host.release(driver, run)
             return None
         self._visit.suspended = bool(self._suspensions) or (error is not None and is_pause(error))
         reason = None if error is None else storable(self.redact(f"{type(error).__name__} was raised: {error}"), 300)
-        report = await host.hold(driver, run, leave(run, self._visit, reason), caller=True)
+        report = await host.run_owned(driver, run, leave(run, self._visit, reason), caller=True)
         if error is not None:
             if self._aborted and isinstance(error, RunClosed):
                 return True

@@ -8,8 +8,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-from amends.runtime.clock import monotonic
-
 
 class Waiter(Protocol):
     """Any thread may wake a waiter. It is waited for once, and an early wake is not lost."""
@@ -69,7 +67,7 @@ def call_later(
     loop: asyncio.AbstractEventLoop, delay: float, callback: Callable[[], object]
 ) -> asyncio.TimerHandle | threading.Timer:
     """Schedules a callback on the running loop. While freezegun stops the loop's clock, a thread keeps the time."""
-    if time.monotonic is monotonic.func:
+    if time.monotonic.__module__ != "freezegun.api":
         return loop.call_later(delay, callback)
     timer = threading.Timer(delay, call_on, (loop, callback))
     timer.daemon = True

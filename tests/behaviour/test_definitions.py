@@ -181,6 +181,19 @@ def test_step_returns_a_new_saga(app, world):
     assert list(app.play(short).steps) == ["flight"]
 
 
+def test_sagas_that_extend_one_saga_do_not_see_each_others_steps():
+    sagas = [Saga("trip")]
+    for number in range(20):
+        sagas.append(sagas[-1].step(f"s{number}", act, **UNDO))
+
+    for length, saga in enumerate(sagas):
+        branch = saga.step("own", act, **UNDO).step(f"s{length}", act, **UNDO)
+        assert list(branch.tools) == [*(f"s{number}" for number in range(length)), "own", f"s{length}"]
+        assert len(saga.tools) == length
+    with pytest.raises(DefinitionError, match="already taken"):
+        sagas[-1].step("s0", act, **UNDO)
+
+
 def test_step_keywords_override_the_decorators_options(app, world):
     hotel = world.tool("hotel", approval=True, idempotency_key=lambda: "key-1")
     app.play(Saga("trip").step("stay", hotel, approval=False))

@@ -254,7 +254,7 @@ def test_the_loops_own_task_factory_is_used_and_put_back(orchestrator):
     made = []
 
     def factory(loop, coroutine, **options):
-        made.append(coroutine.__name__)
+        made.append(getattr(coroutine, "__name__", None))
         return asyncio.Task(coroutine, loop=loop, **options)
 
     async def main():

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -19,7 +18,17 @@ from amends.definition.tool import SELF, Tool, tool_of
 from amends.definition.values import Codec, Unstorable, as_text, codec_for, describe_invalid, holds_bytes, untyped
 from amends.errors import DefinitionError, InvalidInput
 
-_extending = threading.Lock()
+_Steps = dict[str, tuple[int, Tool]]  # each step's position and tool, by its name
+
+
+def _with_step(parts: tuple[_Steps, ...], added: _Steps) -> tuple[_Steps, ...]:
+    """Return the parts with one more step, changing none of them, since other sagas hold them too.
+
+    Parts of equal size are merged, so that a step is copied once per doubling of the saga, not once per later step.
+    """
+    while parts and len(parts[-1]) <= len(added):
+        parts, added = parts[:-1], parts[-1] | added
+    return (*parts, added)
 
 
 class Saga:
@@ -42,8 +51,7 @@ class Saga:
         self.version: int = checks.of_type(where, "version", version, int)
         self.parallel: bool = checks.of_type(where, "parallel", parallel, bool)
         self.deadline = None if deadline is None else checks.seconds(where, "deadline", deadline)
-        # Sagas that extend one another share one dict, each seeing its first `_count` steps, so building is linear.
-        self._shared: dict[str, tuple[int, Tool]] = {}
+        self._steps: tuple[_Steps, ...] = ()
         self._count = 0
         self._implied_pivot: str | None = None
 
@@ -70,10 +78,7 @@ class Saga:
 
         extended = copy.copy(self)
         extended.__dict__ = {key: value for key, value in vars(self).items() if not hasattr(Saga, key)}  # no caches
-        with _extending:
-            if len(self._shared) != self._count:
-                extended._shared = dict(islice(self._shared.items(), self._count))
-            extended._shared[name] = self._count, tool
+        extended._steps = _with_step(self._steps, {name: (self._count, tool)})
         extended._count += 1
         if any(each.pivot for each in (tool, *tool.alternatives)):
             extended._implied_pivot = None if tool.options.get("pivot") else name
@@ -101,14 +106,19 @@ class Saga:
             tool.depends_on = tuple(step for step, each in self.tools.items() if step in named or each.name in named)
         return tool
 
+    def _find(self, name: str) -> tuple[int, Tool | None]:
+        for part in self._steps:
+            if name in part:
+                return part[name]
+        return MAX_STEPS, None
+
     def _earlier(self, name: str, than: int | None = None) -> Tool | None:
-        index, tool = self._shared.get(name, (MAX_STEPS, None))
+        index, tool = self._find(name)
         return tool if index < (self._count if than is None else than) else None
 
     @cached_property
     def tools(self) -> Mapping[str, Tool]:
-        with _extending:
-            return {name: tool for name, (_, tool) in islice(self._shared.items(), self._count)}
+        return {name: tool for part in self._steps for name, (_, tool) in part.items()}
 
     @staticmethod
     def _wanted(tool: Tool) -> Iterator[tuple[Function, str]]:
@@ -130,7 +140,7 @@ class Saga:
 
     def source_codec(self, name: str, step: str) -> Codec:
         """The type of the value that fills a parameter of that name, as its source declares it."""
-        if earlier := self._earlier(name, self._shared[step][0]):
+        if earlier := self._earlier(name, self._find(step)[0]):
             same = all(
                 other.result_codec.annotation == earlier.result_codec.annotation for other in earlier.alternatives
             )

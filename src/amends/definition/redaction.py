@@ -8,7 +8,7 @@ MASK = "***"
 _SHORTEST_PART = 8  # text of this length is masked even in the middle of a word
 _LONGEST_ENCODED = 2_000  # longer text is looked for only as it is and as `repr` writes it
 
-_PASSWORD = re.compile(r"(://[^\s:/@]*:)(?!\d+(?:[/?#\s'\",)]|$))\S{0,1000}@")
+_PASSWORD = re.compile(r"(://[^\s:/@\[]*:)(?!\d+(?:[/?#\s'\",)]|$))\S{0,1000}@")
 _TOKEN_AS_USER = re.compile(r"(https?://)[^\s:/?#@]+(?=:?@)", re.IGNORECASE)
 _WORD = re.compile(r'[^\s"<>]+')
 

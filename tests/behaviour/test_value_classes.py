@@ -61,6 +61,11 @@ class Aliased(BaseModel):
     link: AnyUrl | None = None
 
 
+class Upload(BaseModel):
+    name: bytes
+    data: bytes
+
+
 class Meeting(BaseModel):
     at: datetime
 
@@ -136,6 +141,7 @@ def appended(update):
         ({"seen": {2, 1}}, {"seen": [1, 2]}),
         ({"$amends": "bytes", "value": 1}, {"$amends": "bytes", "value": 1}),
         (Seat(1, Decimal("9.90")), {"row": 1, "price": "9.90"}),
+        (Upload(name=b"logo", data=b"\xff"), {"name": "logo", "data": "_w=="}),
         (Aliased(bookingId=7), {"bookingId": 7, "link": None}),
     ],
     ids=repr,
@@ -250,6 +256,16 @@ def test_a_field_that_conversion_makes_up_is_made_up_once(app):
 def test_binary_bytes_never_reach_a_text_parameter_as_base64(app):
     with pytest.raises(InvalidInput, match="'value'"):
         app.play(Saga("s").step("use", taking(str, [])), {"value": b"\xff"})
+
+
+@in_memory
+def test_text_never_reaches_a_compensation_decoded_as_base64(app):
+    def undo(result: bytes, snapshot: bytes) -> None:
+        seen.extend((result, snapshot))
+
+    seen = []
+    app.play(then_fail(Saga("s").step("w", lambda: "YWJj", snapshot=lambda: "text", compensate=undo)))
+    assert seen == [b"YWJj", b"text"]
 
 
 @in_memory

@@ -124,11 +124,15 @@ def _record(value: Any, depth: int) -> Tag:
     if isinstance(value, RootModel):
         return {TAG: "root", "value": encode(written["root"], depth), **describe(cls)}
     shown = {name: (name in declared and declared[name].serialization_alias) or name for name in written}
-    tag = {
+    tag: Tag = {
         TAG: "model" if isinstance(value, BaseModel) else "dataclass",
         "value": encode({shown[name]: each for name, each in written.items()}, depth),
         **describe(cls),
     }
+    if isinstance(value, BaseModel) and cls.model_config.get("ser_json_bytes", "utf8") == "utf8":
+        for name in (name for name, each in written.items() if type(each) is bytes and TAG not in written):
+            with suppress(UnicodeDecodeError):  # a model's JSON shows its bytes as text
+                tag["value"][shown[name]] = {TAG: "bytes", "value": written[name].decode(), "utf8": True}
     unset = [name for name in written if name not in value.model_fields_set] if isinstance(value, BaseModel) else []
     details = {
         "names": {alias: name for name, alias in shown.items() if alias != name},

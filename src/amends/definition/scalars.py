@@ -91,7 +91,7 @@ def _as_base64(cls: type) -> Scalar:
     return Scalar(
         cls,
         lambda value: {"value": urlsafe_b64encode(value).decode()},
-        lambda cls, tag: cls(urlsafe_b64decode(tag["value"])),
+        lambda cls, tag: cls(tag["value"].encode() if "utf8" in tag else urlsafe_b64decode(tag["value"])),
     )
 
 

@@ -203,13 +203,18 @@ class Tool:
         codec = self.action.hooks.get("record", self.action.function).codec("return")
         if codec is None:
             raise DefinitionError(f"{self.where}: its return type cannot be stored; add record= to choose what is")
-        return codec
+        return self._read_by_hooks("result", codec)
 
     @cached_property
     def snapshot_codec(self) -> Codec:
         codec = self.action.hooks["snapshot"].codec("return") if "snapshot" in self.action.hooks else untyped()
         if codec is None:
             raise DefinitionError(f"{self.where}: the return type of its snapshot cannot be stored")
+        return self._read_by_hooks("snapshot", codec)
+
+    def _read_by_hooks(self, name: str, codec: Codec) -> Codec:
+        for hook, _ in self._hooks():
+            codec = codec.read_by(hook.codec_or(name, codec)) if name in hook.defaults else codec
         return codec
 
     def codec(self, name: str) -> Codec:

@@ -145,7 +145,7 @@ def test_a_late_outcome_that_contradicts_a_finished_run_reopens_it(boot, world, 
 
 
 def test_while_the_old_owner_may_be_alive_settle_counts_from_the_deadline(boot, world, clock):
-    saga = world.saga("hotel", hotel={"lookup": world.lookup, "timeout": 600})
+    saga = world.saga("hotel", hotel={"lookup": world.lookup, "timeout": 600, "settle": 5})
     gate = world.hold("hotel")
     running = in_thread(boot().play, saga)
     gate.wait_for_caller()

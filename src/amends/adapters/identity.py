@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-from amends.core.matching import call_id
+from amends.core.scope import call_id
 
 _encode = json.JSONEncoder(sort_keys=True, default=str).encode
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from heapq import heappop, heappush
 
 from amends.core.moves import DONE, HELD, Move, next_move
-from amends.core.order import Node, backward_edges, forward_edges, inherited_priorities
+from amends.core.order import Edge, Node, backward_edges, forward_edges, inherited_priorities
 from amends.core.rules import PATIENCE
 from amends.core.state import RunState
 from amends.core.step import Step
@@ -79,11 +79,12 @@ class Agenda:
         self._frees: dict[Node, list[Node]] = {}
         self._blockers: dict[Node, int] = {}
         self._priorities: dict[Node, float] = {}
-        if state.going_back:
-            edges = backward_edges(state)
-            self._priorities = inherited_priorities(state, edges)
-        else:
-            edges = list(forward_edges(state))
+        edges: list[Edge] = []
+        if going_back := [step for step in state.steps.values() if state.goes_back(step)]:
+            edges = backward_edges(going_back)
+            self._priorities = inherited_priorities(going_back, edges)
+        if not state.going_back:
+            edges += forward_edges(state)
         for first, then in edges:
             self._frees.setdefault(first, []).append(then)
             self._blockers[then] = self._blockers.get(then, 0) + 1
@@ -117,7 +118,7 @@ class Agenda:
             self.stuck[name] = move
         elif move.what == "paused":
             self.paused[name] = move
-        elif move.what == "approval" or (move.at and move.at > max(step.at, self._turned_at) + PATIENCE):
+        elif move.what == "approval" or (move.at and move.at > self._waits_from(step, move) + PATIENCE):
             self.timed[name] = move
             heappush(self._timers, (move.at, name))
         else:
@@ -125,9 +126,8 @@ class Agenda:
             self.offer(name)
         return False
 
-    @property
-    def _turned_at(self) -> float:
-        return self.state.stopped.at if self.state.stopped else 0.0
+    def _waits_from(self, step: Step, move: Move) -> float:
+        return max(step.at, move.in_flight_until, self.state.stopped.at if self.state.stopped else 0.0)
 
     def _clear(self, node: Node) -> None:
         cleared = [node]

@@ -1,181 +1,234 @@
-"""What is known of one call, action or compensation alike, and how each event changes it."""
+"""One call, action or compensation alike: its attempts, what they add up to, and what governs the next one."""
 
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from amends.core import events as ev
+from amends.core.attempts import NEWS_OF, Attempt, News
 from amends.core.rules import REASK_AFTER, CallRules, Kind
 
+Verdict = Literal["succeeded", "failed", "skipped"]
+Refusal = ev.Precondition | Literal["conflict", "cancelled"]
 
-@dataclass(slots=True, eq=False, repr=False)
-class CallState:
+_OWNER_LOST = ev.Fault(message="its process stopped before the outcome was recorded")
+_CANCELLED = ev.Fault(message="the call was cancelled")
+
+
+class CallState(Struct, eq=False):
+    """`history` is the truth about the outside world, and `verdict` is worked out from it after each event."""
+
     kind: Kind
     rules: CallRules
-    intents: dict[int, str] = field(default_factory=dict)  # who made each attempt
-
-    verdict: Literal["succeeded", "failed", "skipped"] | None = None
-    refusal: ev.Refusal | None = None
-    left: bool = False  # a person chose `leave`
-    surplus: bool = False  # a late outcome shows that it may have taken effect twice
-    key: str | None = None
-    error: ev.Fault | None = None
+    history: tuple[Attempt, ...] = ()
+    running: Attempt | None = None  # The owner's function has not returned yet.
+    effect: Attempt | None = None  # It was the first attempt known to have applied, and gave `result`.
     result: Any = None
     unstored: str | None = None
-    cost: str | None = None
-    started_at: float | None = None
+    verdict: Verdict | None = None
     finished_at: float | None = None
+    given_up: Literal["skipped", "superseded"] | None = None  # Nobody wants it any more, or another took its place.
+    left: bool = False  # A person chose `leave`.
 
-    attempts: int = 0
-    tries: int = 0  # what counts against `retry`; a person's retry starts it anew
+    # These govern the next attempt.
+    key: str | None = None
+    attempts: int = 0  # Those that were paused or withdrawn do not count.
+    tries: int = 0  # They count against `retry`, and a person's retry starts them anew.
     retry_at: float | None = 0.0
-    retry_offered: float | None = 0.0  # by the last attempt, even if its caller had been cancelled
-    running: ev.Intent | None = None
-    overdue: bool = False
-    waited: bool = False  # the overdue attempt has had its `settle`
+    refusal: Refusal | None = None
+    error: ev.Fault | None = None
     paused: bool = False
-
-    doubts: tuple[int, ...] = ()  # attempts whose outcome is unknown
-    credited: tuple[int, ...] = ()  # attempts that may account for the known effect
-    settles_at: float = 0.0
-    lookup_at: float = 0.0
-    lookups: int = 0
-    unanswered: bool = False
-
+    waited: bool = False  # The overdue attempt has had its `settle`.
+    lookups: tuple[ev.LookedUp, ...] = ()  # These settled nothing since the latest attempt came into doubt.
+    cost: str | None = None
     approval: ev.ApprovalRequested | None = None
     approver: str | None = None
     approvals: int = 0
-    forced: tuple[ev.Refusal, ...] = ()
-    seen: list[Any] | None = None
-    diff: tuple[ev.Change, ...] | None = None
-    by_hand: bool = False
+    conflict: ev.ConflictFound | None = None
+    forced: tuple[Refusal, ...] = ()
+
+    @property
+    def started_at(self) -> float | None:
+        return self.history[0].began if self.history and self.history[0].number else None
+
+    @property
+    def doubts(self) -> list[Attempt]:
+        """The attempts of which nobody knows whether they applied."""
+        return [attempt for attempt in self.history if attempt.in_doubt]
 
     @property
     def in_doubt(self) -> bool:
-        return self.verdict is None and (self.running is not None or bool(self.doubts))
+        return self.verdict is None and (self.running is not None or bool(self.history and self.doubts))
 
     @property
     def may_have_effect(self) -> bool:
-        return self.verdict == "succeeded" or self.in_doubt
+        return self.effect is not None or self.in_doubt
+
+    @property
+    def may_retry(self) -> bool:
+        return self.retry_at is not None and self.refusal is None
 
     @property
     def awaits_approval(self) -> bool:
         return self.approval is not None and self.approver is None
 
     @property
-    def dropped(self) -> bool:
-        """Its caller was cancelled before the outcome was known."""
-        return self.verdict is None and self.refusal == "cancelled"
+    def by_hand(self) -> bool:
+        return self.effect is not None and self.effect.evidence == "person"
 
-    def begin(self, intent: ev.Intent) -> None:
-        self.running = intent
-        self.intents[intent.attempt] = intent.worker
+    @property
+    def lands_by(self) -> float:
+        """The time after which none of its attempts can take effect any more."""
+        return max((attempt.lands_by(self.rules) for attempt in self.doubts), default=0.0)
+
+    @property
+    def in_flight_until(self) -> float:
+        """Until this time, waiting for an attempt to land counts as waiting for the call itself."""
+        return max((attempt.in_flight_until(self.rules) for attempt in self.doubts), default=0.0)
+
+    @property
+    def unanswered(self) -> bool:
+        """Whether its lookup has been asked as often as it is in one go."""
+        return bool(self.lookups) and self.lookups[-1].again_at is None
+
+    @property
+    def lookup_at(self) -> float:
+        if not self.lookups:
+            return 0.0
+        last = self.lookups[-1]
+        return last.at + REASK_AFTER if last.again_at is None else last.again_at
+
+    def extra_attempts(self) -> list[Attempt]:
+        """Returns the attempts that may have left an effect besides the one that the run accounts for."""
+        ended = [each for each in self.history if each.may_have_applied and each is not self.running]
+        if self.given_up == "superseded" or not ended:
+            return ended
+        kept, harmless = self.effect or ended[-1], self.rules.idempotent
+        return [each for each in ended if each.overtaken or not (each is kept or (harmless and each.key == kept.key))]
+
+    def attempt(self, number: int) -> Attempt | None:
+        for attempt in reversed(self.history):
+            if attempt.number == number:
+                return attempt
+        return None
+
+    # The methods below take in events, and `conclude` follows each.
+
+    def begin(self, intent: ev.Intent, position: int) -> None:
+        self.running = Attempt(intent.attempt, intent.key, intent.worker, position, intent.at, intent.deadline)
+        self.history += (self.running,)
         self.attempts += 1
         self.tries += 1
-        self.key = intent.key
-        self.cost = intent.cost
-        if self.started_at is None:
-            self.started_at = intent.at
+        self.key, self.cost, self.lookups = intent.key, intent.cost, ()
 
-    def end(self, outcome: ev.Outcome) -> None:
-        attempt, ending = outcome.attempt, outcome.outcome
-        current = self.running is not None and self.running.attempt == attempt
-        if current:
-            self.retry_offered = outcome.retry_at
-            self.overdue = ending == "overdue"
-            if not self.overdue:
-                self.running, self.waited = None, False
-        if ending in ev.MAY_HAVE_LANDED:
-            ruled_out = not current and attempt not in self.doubts
-            if self.verdict == "succeeded":
-                self.surplus |= attempt not in self.credited and not self.rules.idempotent
-                if current and ending != "succeeded" and attempt not in self.credited:
-                    self.settles_at = outcome.settles_at or 0.0
-            elif ending == "succeeded":
-                others = set(self.doubts) - {attempt}
-                self.surplus |= bool(others) and not self.rules.idempotent
-                if not others and not ruled_out:
-                    self.settles_at = 0.0
-                self.succeed(outcome.at, outcome.result, outcome.unstored, credited=(attempt,))
-            else:
-                self._doubt(outcome, current, ruled_out)
-        elif self.verdict is None and (current or attempt in self.doubts):
-            self._had_no_effect(outcome)
-
-    def _doubt(self, outcome: ev.Outcome, current: bool, ruled_out: bool) -> None:
-        # One lookup could not tell this attempt's effect from that of the attempt made in its place.
-        self.surplus |= ruled_out and self.in_doubt and not self.rules.idempotent
-        if outcome.attempt not in self.doubts:
-            self.doubts += (outcome.attempt,)
-        self.verdict, self.error = None, outcome.error
-        self.settles_at = max(self.settles_at, outcome.settles_at or 0.0)
-        self.lookup_at, self.lookups, self.unanswered = outcome.at, 0, False
-        if current and self.refusal != "cancelled":
-            self.retry_at = outcome.retry_at
-
-    def _had_no_effect(self, outcome: ev.Outcome) -> None:
-        self.doubts = tuple(doubt for doubt in self.doubts if doubt != outcome.attempt)
-        if outcome.outcome in ("paused", "withdrawn"):
-            self.attempts -= 1
-            self.tries -= 1
-            self.paused = outcome.outcome == "paused" and self.kind == "action"
-        else:
-            self.error = outcome.error
-        if outcome.outcome == "conflict":
-            self.refusal, self.seen, self.diff = "conflict", None, None
-        if self.refusal != "cancelled":
-            self.retry_at = outcome.retry_at
-        self._fail_if_spent(outcome.at)
-
-    def look(self, event: ev.LookedUp) -> None:
-        if event.answer == "found":
-            if len(self.doubts) == 1:
-                self.settles_at = 0.0
-            self.succeed(event.at, event.result, event.unstored, credited=self.doubts)
-        elif event.answer == "absent":
-            self.doubts, self.unanswered = (), False
-            self._fail_if_spent(event.at)
-        else:
-            self.lookups += event.answer == "none"
-            self.unanswered = event.again_at is None
-            self.lookup_at = event.at + REASK_AFTER if event.again_at is None else event.again_at
-
-    def refuse(self, reason: ev.Refusal, error: ev.Fault, at: float, retry_at: float | None = None) -> None:
-        if reason == "overdue":
-            self.waited = True
-        elif self.verdict is not None:
+    def end(self, attempt: Attempt, outcome: ev.Outcome) -> None:
+        was_running, decides = attempt is self.running, self.verdict is None and attempt is self.history[-1]
+        was_open, ending = was_running or attempt.in_doubt, outcome.outcome
+        if was_running and ending != "overdue":
+            self.running, self.waited = None, False
+        if not attempt.hear(NEWS_OF[ending], outcome.at):
             return
-        elif reason == "paused":
-            self.paused = True
-        elif retry_at is not None:
-            self.tries += 1
-            self.error, self.retry_at = error, retry_at
+        if attempt.state == "applied":
+            self._succeed(attempt, outcome.result, outcome.unstored, outcome.after)
+        elif attempt.in_doubt:
+            self._doubt(outcome.error, outcome.retry_at if was_running else self.retry_at)
+        elif was_open and ending in ("paused", "withdrawn"):
+            self.attempts -= 1
+            if decides:
+                self.tries -= 1
+                self.retry_at, self.paused = outcome.retry_at, ending == "paused" and self.kind == "action"
+        elif was_open and decides:
+            self.error, self.retry_at = outcome.error, outcome.retry_at
+            if ending == "conflict":
+                self.refusal, self.conflict = "conflict", None
+
+    def lose_owner(self, attempt: Attempt, event: ev.OwnerLost) -> None:
+        self.running, self.waited = None, False
+        ends_by = max(event.at, attempt.deadline or 0.0) if event.may_be_alive else event.at
+        if attempt.hear("owner_lost", ends_by):
+            self._doubt(_OWNER_LOST, event.retry_at)
+
+    def look(self, event: ev.LookedUp, position: int) -> None:
+        if event.answer == "found":
+            self._succeed(self._credit("found", event.at, position), event.result, event.unstored, event.after)
+        elif event.answer == "absent":
+            self._tell_doubts("no_trace", event.at)
         else:
-            self.refusal, self.retry_at = reason, None
-            if reason != "cancelled" or not self.in_doubt:
-                self.error = error
-            if self.awaits_approval:
-                self.approval = None
-            self._fail_if_spent(at)
+            self.lookups += (event,)
 
-    def succeed(self, at: float, result: Any, unstored: str | None, credited: tuple[int, ...]) -> None:
-        self.verdict, self.finished_at, self.result, self.unstored = "succeeded", at, result, unstored
-        self.credited, self.doubts = credited, ()
-        self.error = self.refusal = None
+    def refuse(self, reason: Refusal, error: ev.Fault | None) -> None:
+        self.refusal, self.error = reason, error
+        if self.awaits_approval:
+            self.approval = None
 
-    def fail(self, at: float) -> None:
-        self.verdict, self.finished_at, self.doubts = "failed", at, ()
+    def lose_caller(self) -> None:
+        self.refuse("cancelled", self.error if self.in_doubt else _CANCELLED)
 
     def rejoin(self) -> None:
-        """A new caller wants the call that paused, or that the last one cancelled."""
+        """Resumes a call that paused, or whose last caller was cancelled, for a new caller."""
         self.paused = False
-        if self.dropped:
-            self.refusal, self.retry_at = None, self.retry_offered
+        if self.verdict is None and self.refusal == "cancelled":
+            self.refusal = None
 
-    def restart(self) -> None:
-        """A person's `retry` or `force`: a fresh round of attempts under the same key."""
-        self.verdict = self.refusal = self.finished_at = self.diff = None
-        self.doubts, self.tries, self.retry_at, self.unanswered = (), 0, 0.0, False
+    def confirm(self, event: ev.Resolved, position: int, unstored: str | None) -> None:
+        """Takes a person's word that the call happened."""
+        self._succeed(self._credit("happened", event.at, position), event.result, unstored, None)
 
-    def _fail_if_spent(self, at: float) -> None:
-        if self.retry_at is None and not self.in_doubt:
-            self.fail(at)
+    def rule_out(self, event: ev.Resolved) -> None:
+        """Takes a person's word that the call did not happen."""
+        self._tell_doubts("did_not_happen", event.at)
+        self.retry_at, self.error = None, ev.Fault(message=f"{event.by} found that it did not happen")
+
+    def restart(self, at: float) -> None:
+        """Grants a fresh round of attempts, for a person's `retry` or `force`.
+
+        A call that provably had no effect gets a new default key, since a service may replay its refusal by key.
+        """
+        proven = all(each.evidence in ("reply", "lookup") and each.state == "not_applied" for each in self.history)
+        if self.history and proven and "idempotency_key" not in self.rules.hooks:
+            self.key = None
+        self._tell_doubts("retried", at)
+        self.refusal, self.given_up, self.tries, self.retry_at = None, None, 0, 0.0
+
+    def dismiss_extras(self) -> None:
+        """Takes a person's word that whatever the extra attempts left has been dealt with."""
+        for attempt in self.extra_attempts():
+            attempt.overtaken, attempt.dismissed = False, attempt is not self.effect
+
+    def conclude(self, at: float) -> None:
+        verdict: Verdict | None
+        if self.effect is not None:
+            verdict = "succeeded"
+        elif self.given_up == "superseded":
+            verdict = "failed"
+        elif self.running is not None or self.doubts:
+            verdict = None
+        else:
+            verdict = self.given_up or (None if self.may_retry else "failed")
+        if verdict != self.verdict:
+            self.verdict, self.finished_at = verdict, at if verdict in ("succeeded", "failed") else None
+
+    def _doubt(self, error: ev.Fault | None, retry_at: float | None) -> None:
+        if self.effect is None and self.given_up != "superseded":
+            self.error, self.retry_at, self.lookups = error, retry_at, ()
+
+    def _succeed(self, attempt: Attempt, result: Any, unstored: str | None, after: ev.Reading | None) -> None:
+        attempt.after = after
+        if self.effect is None and self.given_up != "superseded":
+            self.effect, self.result, self.unstored = attempt, result, unstored
+            self.error = self.refusal = None
+
+    def _credit(self, news: Literal["found", "happened"], at: float, position: int) -> Attempt:
+        """Returns the attempt that an effect belongs to. Among several in doubt, any may yet land, so none is it."""
+        doubts = self.doubts
+        if len(doubts) == 1 and doubts[0].hear(news, at):
+            return doubts[0]
+        effect = Attempt(0, self.key or "", "", position, at, None, state="unknown")
+        effect.hear(news, at)
+        self.history += (effect,)
+        return effect
+
+    def _tell_doubts(self, news: News, at: float) -> None:
+        self.lookups = ()
+        for attempt in self.doubts:
+            attempt.hear(news, at)

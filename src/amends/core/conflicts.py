@@ -1,46 +1,67 @@
-"""Whether a target is still as the run left it."""
+"""Whether a target is still as the run left it. Values are compared as plain JSON, without their type tags."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from amends.core.events import Change
+from amends.core.events import Change, Reading
 from amends.core.step import Step
+from amends.core.values import plain
 
-Versioned = tuple[Any, Any]  # a stored value, and its version or None if it has none
+Versioned = tuple[Any, Any]  # This is a stored value, and its version or None if it has none.
 
 
-def diff(expected: Any, found: Any, path: str = "") -> Iterator[Change]:
+def diff(expected: Any, found: Any) -> tuple[Change, ...]:
+    return tuple(_changes(plain(expected), plain(found), ""))
+
+
+def _changes(expected: Any, found: Any, path: str) -> Iterator[Change]:
     if isinstance(expected, dict) and isinstance(found, dict):
         for field in {**expected, **found}:
-            yield from diff(expected.get(field), found.get(field), f"{path}.{field}" if path else field)
+            yield from _changes(expected.get(field), found.get(field), f"{path}.{field}" if path else field)
     elif expected != found:
         yield Change(field=path or "value", expected=expected, found=found)
 
 
+def _was_forced_over(step: Step, found: Any) -> bool:
+    """Whether a person chose `force` after they were shown the target as it is now."""
+    call = step.call("compensation")
+    return "conflict" in call.forced and call.conflict is not None and plain(call.conflict.seen) == [plain(found)]
+
+
+def snapshot_is_safe_to_restore(step: Step, reading: Reading) -> bool:
+    """Whether the snapshot hook finds the target as the step found it or left it, or as this run has put it back."""
+    effect, later, found = step.action.effect, step.next_on_target, plain(reading)
+    left = plain(effect and effect.after)
+    if found in (left, {"value": plain(step.snapshot)}) or _was_forced_over(step, reading):
+        return True
+    restored = later and later.compensation and later.compensation.effect
+    return bool(later and restored and found == plain(restored.after) and left == {"value": plain(later.snapshot)})
+
+
 def own_later_changes(step: Step) -> Iterator[Step]:
-    """Later steps on the same target, up to the first that is compensated: it has vouched for those after it."""
-    later = step.next_on_target
+    """Yields later steps on the same target, up to the first that is compensated, which vouches for those after it."""
+    later = step.next_with_id or step.next_on_target
     while later is not None:
         yield later
         if later.compensation is not None and later.compensation.verdict == "succeeded":
             return
-        later = later.next_on_target
+        later = later.next_with_id or later.next_on_target
 
 
 def evidence(step: Step) -> list[Any]:
-    """The stored values whose versions `unchanged` needs, in its order."""
-    (seen,) = step.call("compensation").seen or [None]
-    values = [step.action.result, seen]
+    """Returns the stored values whose versions `unchanged` needs, in its order."""
+    conflict = step.call("compensation").conflict
+    values = [step.action.result, conflict.seen[0] if conflict and conflict.seen else None]
     for later in own_later_changes(step):
         values += [later.snapshot, later.action.result, later.compensation and later.compensation.result]
     return values
 
 
 def unchanged(step: Step, current: Versioned, known: Sequence[Versioned]) -> bool:
-    """True if nobody but this run, or someone whose change a person chose to overwrite, has touched the target."""
+    """Whether a reread shows that only this run, or someone whom a person chose to overwrite, touched the target."""
     expected, seen, *rest = known
     forced = "conflict" in step.call("compensation").forced
-    if _same(current, expected) or (forced and (_same(current, seen) or current[0] == seen[0])):
+    if _same(current, expected) or (forced and _same(current, seen)) or _was_forced_over(step, current[0]):
         return True
     for index, later in enumerate(own_later_changes(step)):
         before, after, restored = rest[3 * index : 3 * index + 3]
@@ -55,8 +76,9 @@ def unchanged(step: Step, current: Versioned, known: Sequence[Versioned]) -> boo
 
 
 def _same(one: Versioned, other: Versioned) -> bool:
-    return one[1] is not None and bool(one[1] == other[1])
+    return one[1] is not None and bool(plain(one[1]) == plain(other[1]))
 
 
 def _same_but_for_version(current: Versioned, before: Versioned) -> bool:
-    return all((change.expected, change.found) == (before[1], current[1]) for change in diff(before[0], current[0]))
+    versions = plain(before[1]), plain(current[1])
+    return all((change.expected, change.found) == versions for change in diff(before[0], current[0]))

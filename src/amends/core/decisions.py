@@ -55,10 +55,18 @@ def answer_approval(agenda: Agenda, now: float, id: str, approved: bool, by: str
     ]
 
 
+def correctable_results(agenda: Agenda) -> list[str]:
+    """Returns the steps whose result a person may replace now, which takes a run that waits for a decision."""
+    steps = agenda.state.steps.items() if problems(agenda) else ()
+    return [name for name, step in steps if step.result_is_correctable and not step.rules.returns_nothing]
+
+
 def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note: str, result: Any) -> list[ev.Event]:
     state = agenda.state
     stuck = problems(agenda)
     where = f"step {name!r} of run {state.id!r}"
+    if decision == "happened" and result is not None and name in correctable_results(agenda):
+        return [ev.ResultCorrected(at=now, step=name, by=by, note=note, result=result)]
     if name not in stuck or stuck[name].problem == "running":
         if (name, "action") in state.in_flight or (name, "compensation") in state.in_flight:
             raise DecisionError(f"{where} has a call still running; wait for it, or stop its process and recover")
@@ -69,7 +77,7 @@ def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note:
     chosen = next((choice for choice in choices if choice == decision), None)
     if chosen is None:
         raise DecisionError(f"{decision!r} does not fit {where}; choose from: {', '.join(choices)}")
-    mends_result = chosen == "retry" and move.kind == "compensation" and (step.action.unstored or step.action.by_hand)
+    mends_result = chosen == "retry" and move.kind == "compensation" and step.result_is_correctable
     if result is not None and chosen != "happened" and not mends_result:
         raise DecisionError(f"{chosen!r} takes no result for {where}")
     assert move.problem is not None
@@ -78,7 +86,7 @@ def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note:
             at=now, step=name, kind=move.kind, problem=move.problem, decision=chosen, by=by, note=note, result=result
         )
     ]
-    if move.problem == "unknown" and chosen == "leave" and not (state.is_scope or state.pivot or state.stopped):
+    if move.problem == "unknown" and chosen == "leave" and not (step.fingerprint or state.pivot or state.stopped):
         events.append(stop_for(step, now))  # an unknown pivot was all that kept the saga from turning back
     return events
 

@@ -1,28 +1,29 @@
-"""The events of a run: the ledger's format. Times are seconds since the epoch; values are JSON data.
+"""The events of a run, which are the ledger's format. Times are seconds since the epoch, and values are JSON data.
 
-Pydantic checks them as they are written and read. They are plain dataclasses because the engine makes many.
+The fields that an event lists in `VALUES` can hold the user's data. The ledger keeps them apart from the chained
+event, so each has a default. A reader refuses an event or a field that it does not know.
 """
 
+import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from msgspec import Struct
 
-from amends.core.rules import Choice, Kind, Rules
+from amends.core.rules import Kind, Rules
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Decision = Literal["happened", "did_not_happen", "retry", "compensated", "force", "leave"]
 Ending = Literal["succeeded", "failed", "transient", "unknown", "overdue", "conflict", "paused", "withdrawn"]
-MAY_HAVE_LANDED: tuple[Ending, ...] = ("succeeded", "unknown", "overdue")
-Refusal = Literal[
-    "hook", "check", "denied", "rejected", "expired", "window", "conflict", "key_reused", "key_forgotten",
-    "result_lost", "unsettled", "cancelled", "paused", "overdue",
+Precondition = Literal[
+    "hook", "check", "denied", "rejected", "expired", "window", "key_reused", "key_forgotten", "result_lost",
+    "unsettled",
 ]  # fmt: skip
+Reading = dict[str, Any]  # What a snapshot hook read: {"value": stored}, or {"error": the exception's class}.
 
 
-@dataclass(slots=True, kw_only=True)
-class Fault:
+class Fault(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """An error as text, so that reading it never needs the exception's class."""
 
     message: str
@@ -38,18 +39,27 @@ class Change:
     found: Any = None
 
 
-@dataclass(slots=True, kw_only=True)
-class Event:
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+
+
+class Event(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, tag=_snake_case):
+    VALUES: ClassVar[tuple[str, ...]] = ()
+
     at: float
 
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
 
-@dataclass(slots=True, kw_only=True)
-class Started(Event):
-    """A declared saga with its steps, or a scope (`saga` is None)."""
 
-    type: Literal["started"]
-    format: int
-    nonce: str
+class Started(Event, kw_only=True):
+    """A run began: a saga with its declared steps, or a scope, whose `saga` is None."""
+
+    VALUES = ("input", "context", "code")
+
+    format: int = 2  # The run began in this format, whose values may be stored otherwise.
+    nonce: str  # Default keys derive from it.
     saga: str | None = None
     version: int | None = None
     steps: dict[str, Rules] | None = None
@@ -59,196 +69,245 @@ class Started(Event):
     context: Any = None
     deadline: float | None = None
     trace: str | None = None
-    code: str | None = None  # identifies the code that may serve the run; None if any listed namesake may
+    code: str | None = None  # It identifies the code that may serve the run. With None, any listed namesake may.
 
 
-@dataclass(slots=True, kw_only=True)
-class Entered(Event):
+class Entered(Event, kw_only=True):
     """A caller came back to a scope, or to a saga that was paused."""
 
-    type: Literal["entered"] = "entered"
     deadline: float | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class Exited(Event):
-    """A scope's caller left. With `until` it waits to be entered again; without, it has ended."""
+class Exited(Event, kw_only=True):
+    """A scope's caller left. With `until` the scope waits to be entered again; without, it has ended."""
 
-    type: Literal["exited"] = "exited"
     until: float | None = None
     suspended: bool = False
 
 
-@dataclass(slots=True, kw_only=True)
-class FailuresAccepted(Event):
-    type: Literal["failures_accepted"] = "failures_accepted"
+class FailuresAccepted(Event, kw_only=True):
+    """The application accepted the failures of its scope so far."""
 
 
-@dataclass(slots=True, kw_only=True)
-class Committed(Event):
-    type: Literal["committed"] = "committed"
+class Committed(Event, kw_only=True):
+    """A scope ended well, so its deferred calls can be made."""
 
 
-@dataclass(slots=True, kw_only=True)
-class TurnedBack(Event):
-    type: Literal["turned_back"] = "turned_back"
-    reason: str
-    cause: str | None = None  # the step that failed or stayed unknown
+class TurnedBack(Event, kw_only=True):
+    """The run stopped going forward. `cause` is the step that failed or stayed unknown."""
+
+    VALUES = ("reason",)
+
+    reason: str = ""
+    cause: str | None = None
     by: str | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class Blocked(Event):
+class Blocked(Event, kw_only=True):
     """A worker found no definition that can move the run."""
 
-    type: Literal["blocked"] = "blocked"
     reason: str
 
 
-@dataclass(slots=True, kw_only=True)
-class Unblocked(Event):
-    type: Literal["unblocked"] = "unblocked"
+class Unblocked(Event, kw_only=True):
+    """A worker that has the run's definition took it."""
 
 
-@dataclass(slots=True, kw_only=True)
-class Noticed(Event):
+class Noticed(Event, kw_only=True):
     """`on_attention` was told of these needs."""
 
-    type: Literal["noticed"] = "noticed"
     needs: tuple[str, ...]
 
 
-@dataclass(slots=True, kw_only=True)
-class Finished(Event):
-    type: Literal["finished"] = "finished"
+class Finished(Event, kw_only=True):
+    """The run reached a final status."""
+
     status: str
 
 
-@dataclass(slots=True, kw_only=True)
-class StepAdded(Event):
-    """A tool was called in a scope. `rules` come with the tool's first call only."""
+class StepAdded(Event, kw_only=True):
+    """The run gained a step. `rules` come with a tool's first step, and whenever they have changed.
 
-    type: Literal["step_added"]
+    A `deferred` step is made in its turn, like a declared one. Any other is made for the caller that added it.
+    """
+
+    VALUES = ("arguments", "fingerprint", "key", "target", "code")
+
     step: str
     tool: str
     rules: Rules | None = None
-    arguments: dict[str, Any]
-    fingerprint: str
+    arguments: dict[str, Any] | None = None
+    fingerprint: str = ""
     call_id: str | None = None
     key: str | None = None
+    target: str | None = None
     deferred: bool = False
-    code: str | None = None  # identifies the code that may serve the step; None if any listed namesake may
+    code: str | None = None  # See `Started.code`.
 
 
-@dataclass(slots=True, kw_only=True)
-class StepEvent(Event):
+class StepEvent(Event, kw_only=True):
+    """An event of one step's action or compensation."""
+
     step: str
     kind: Kind = "action"
 
 
-@dataclass(slots=True, kw_only=True)
-class Rejoined(StepEvent):
-    """A later call in a scope took up a step that was not finished."""
+class StepTurnedBack(StepEvent, kw_only=True):
+    """This step alone is to be compensated. The rest of its run keeps its direction."""
 
-    type: Literal["rejoined"] = "rejoined"
+    VALUES = ("note",)
+
+    by: str
+    note: str = ""
+
+
+class Rejoined(StepEvent, kw_only=True):
+    """A later call in a scope took up a step that the run already had."""
+
     call_id: str | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class GatesAdded(StepEvent):
-    """The step's definition gained a gate after the run began. These are its rules from here on."""
+class CallerLeft(StepEvent, kw_only=True):
+    """The tool's caller was cancelled, so no further attempt is made for it."""
 
-    type: Literal["gates_added"]
+
+class GatesAdded(StepEvent, kw_only=True):
+    """The step's definition became stricter after the run began. These are its rules from here on."""
+
     rules: Rules
 
 
-@dataclass(slots=True, kw_only=True)
-class Intent(StepEvent):
-    """An attempt is about to be made. Arguments and snapshot are stored with the first only."""
+class Intent(StepEvent, kw_only=True):
+    """An attempt is about to be made. `attempt` counts over all the calls of the step."""
 
-    type: Literal["intent"] = "intent"
+    VALUES = ("key", "arguments", "snapshot", "target")
+
     attempt: int
-    key: str
+    key: str = ""
     worker: str
     deadline: float | None = None
-    arguments: dict[str, Any] | None = None
-    snapshot: Any = None
+    arguments: dict[str, Any] | None = None  # They are left out if an earlier event has them.
+    snapshot: Reading | None = None
+    target: str | None = None
     cost: str | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class Outcome(StepEvent):
-    """How an attempt ended; `overdue` says that it has not. No `retry_at` means no further attempt."""
+class Delayed(StepEvent, kw_only=True):
+    """An attempt begins well after its intent, so it has a later deadline."""
 
-    type: Literal["outcome"] = "outcome"
+    attempt: int
+    deadline: float | None = None
+
+
+class Outcome(StepEvent, kw_only=True):
+    """The worker that made an attempt says how it ended, or that it is overdue. No `retry_at` means no retry."""
+
+    VALUES = ("result", "unstored", "external_id", "error", "after")
+
     attempt: int
     outcome: Ending
     result: Any = None
-    unstored: str | None = None  # why the result is not here
+    unstored: str | None = None  # It says why the result is not here.
     external_id: str | None = None
+    after: Reading | None = None
     error: Fault | None = None
     retry_at: float | None = None
-    settles_at: float | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class LookedUp(StepEvent):
-    """A lookup's answer. `early` is a "no trace" that does not count yet; no `again_at` means it gave up."""
+class OwnerLost(StepEvent, kw_only=True):
+    """The worker that made an attempt lost the run before it recorded an outcome."""
 
-    type: Literal["looked_up"] = "looked_up"
+    attempt: int
+    may_be_alive: bool = False
+    retry_at: float | None = None
+
+
+class StoppedWaiting(StepEvent, kw_only=True):
+    """An overdue attempt has had its `settle`, so the run goes on without it."""
+
+
+class LookedUp(StepEvent, kw_only=True):
+    """A lookup answered. `early` is a "no trace" that does not count yet; no `again_at` means that it gave up."""
+
+    VALUES = Outcome.VALUES
+
     answer: Literal["found", "absent", "early", "none"]
     result: Any = None
     unstored: str | None = None
     external_id: str | None = None
+    after: Reading | None = None
     error: Fault | None = None
     again_at: float | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class Refused(StepEvent):
-    """A gate stopped an attempt before it was made."""
+class NotAttempted(StepEvent, kw_only=True):
+    """A precondition kept an attempt from being made."""
 
-    type: Literal["refused"] = "refused"
-    reason: Refusal
-    error: Fault
-    retry_at: float | None = None
+    VALUES: ClassVar[tuple[str, ...]] = ("error", "arguments")
+
+    error: Fault | None = None
     arguments: dict[str, Any] | None = None
-    seen: list[Any] | None = None  # the target as a reread found it, boxed because it may be None
+
+
+class Refused(NotAttempted, kw_only=True):
+    """A precondition failed for good."""
+
+    reason: Precondition
+
+
+class Postponed(NotAttempted, kw_only=True):
+    """A precondition cannot be met yet, and is judged again at `retry_at`."""
+
+    retry_at: float
+
+
+class HookPaused(NotAttempted, kw_only=True):
+    """A hook paused the call until its caller comes back."""
+
+
+class ConflictFound(NotAttempted, kw_only=True):
+    """The target of a compensation is not as its step left it."""
+
+    VALUES = (*NotAttempted.VALUES, "seen", "diff")
+
+    seen: list[Any] | None = None  # The target as it was found is boxed, because it may be None.
     diff: tuple[Change, ...] | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class ApprovalRequested(StepEvent):
-    type: Literal["approval_requested"] = "approval_requested"
+class ApprovalRequested(StepEvent, kw_only=True):
+    """The call waits for a person."""
+
+    VALUES = ("key", "arguments")
+
     id: str
-    key: str
-    arguments: dict[str, Any]
+    key: str = ""
+    arguments: dict[str, Any] = {}
     cost: str | None = None
     expires_at: float
 
 
-@dataclass(slots=True, kw_only=True)
-class ApprovalDecided(StepEvent):
-    type: Literal["approval_decided"] = "approval_decided"
+class ApprovalDecided(StepEvent, kw_only=True):
+    """A request for approval was answered, or expired."""
+
+    VALUES = ("note",)
+
     id: str
     verdict: Literal["approved", "rejected", "expired"]
     by: str | None = None
     note: str = ""
 
 
-@dataclass(slots=True, kw_only=True)
-class Chose(StepEvent):
-    """What follows a failure: the next alternative, or what `on_failure` chose."""
+class Chose(StepEvent, kw_only=True):
+    """What follows a failure was chosen: the next alternative, or what `on_failure` said."""
 
-    type: Literal["chose"] = "chose"
-    choice: Choice | Literal["alternative"]
+    choice: Literal["compensate", "skip", "ask", "alternative"]
 
 
-@dataclass(slots=True, kw_only=True)
-class Resolved(StepEvent):
-    """A person's answer to `problem`."""
+class Resolved(StepEvent, kw_only=True):
+    """A person answered `problem`."""
 
-    type: Literal["resolved"] = "resolved"
+    VALUES = ("note", "result")
+
     problem: str
     decision: Decision
     by: str
@@ -256,9 +315,19 @@ class Resolved(StepEvent):
     result: Any = None
 
 
-AnyEvent = Annotated[
-    Started | Entered | Exited | FailuresAccepted | Committed | TurnedBack | Noticed | Finished | StepAdded
-    | Rejoined | GatesAdded | Intent | Outcome | LookedUp | Refused | ApprovalRequested | ApprovalDecided | Chose
-    | Resolved | Blocked | Unblocked,
-    Field(discriminator="type"),
-]  # fmt: skip
+class ResultCorrected(StepEvent, kw_only=True):
+    """A person replaced a result that was missing, or that a person had given."""
+
+    VALUES = ("note", "result")
+
+    by: str
+    note: str = ""
+    result: Any = None
+
+
+AnyEvent = (
+    Started | Entered | Exited | FailuresAccepted | Committed | TurnedBack | Blocked | Unblocked | Noticed | Finished
+    | StepAdded | StepTurnedBack | Rejoined | CallerLeft | GatesAdded | Intent | Delayed | Outcome | OwnerLost
+    | StoppedWaiting | LookedUp | Refused | Postponed | HookPaused | ConflictFound | ApprovalRequested
+    | ApprovalDecided | Chose | Resolved | ResultCorrected
+)  # fmt: skip

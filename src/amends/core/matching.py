@@ -6,18 +6,10 @@ from typing import Any, NamedTuple
 
 from amends.core.moves import next_move
 from amends.core.rules import Rules
+from amends.core.scope import split_call_id
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.errors import KeyReused
-
-_TURN_ENDS = "\x1f"
-
-
-def call_id(id: str | None, turn: str | int | None = None) -> str | None:
-    """Returns the id under which a scope knows a call. An empty id outside any turn identifies nothing."""
-    if turn is None:
-        return None if id is None or id == "" else str(id)
-    return f"{turn}{_TURN_ENDS}{id or ''}"
 
 
 class ToolCall(NamedTuple):
@@ -46,6 +38,7 @@ class Visit:
     calls: int = 0  # in flight
     counted: Counter[str] = field(default_factory=Counter)
     owed: dict[str, dict[str, None]] = field(default_factory=dict)  # steps whose caller left without an outcome
+    last_with_id: dict[str, int] = field(default_factory=dict)  # the index of the step that each call id last meant
     told: set[str] = field(default_factory=set)  # steps whose outcome a caller has had
 
     def take_up(self, fingerprint: str, name: str) -> bool:
@@ -54,24 +47,24 @@ class Visit:
 
 
 def match(state: RunState, visit: Visit, call: ToolCall, key: str | None, busy: dict[str, Any]) -> Match | None:
-    equals = state.by_fingerprint.get(call.fingerprint)
+    equals = state.scope.by_fingerprint.get(call.fingerprint)
     if key is not None and (step := _by_key(state, call, key)):
         return Match(step)
     if not equals:
         return None
     if call.call_id is not None:
-        step = state.by_call_id.get((call.call_id, call.fingerprint))
+        step = _by_call_id(state, visit, call.call_id, call.fingerprint)
         if step is not None and not _worth_another_try(step, visit):
             return Match(step)
     if visit.replay:
         nth = visit.counted[call.fingerprint]
         if nth < len(equals) and equals[nth].added_in < visit.entry:
             return Match(equals[nth])
-    for name in (*visit.owed.get(call.fingerprint, ()), *state.unfinished.get(call.fingerprint, ())):
+    for name in (*visit.owed.get(call.fingerprint, ()), *state.scope.unfinished.get(call.fingerprint, ())):
         step = state.steps[name]
         if name not in busy and not _is_sibling(step, call, visit):
             return Match(step)
-    for name, step in state.replaceable.get(call.fingerprint, {}).items():
+    for name, step in state.scope.replaceable.get(call.fingerprint, {}).items():
         if name not in busy and next_move(state, step).what == "alternative":
             return Match(step)
     return _from_earlier_entry(equals, visit, call)
@@ -84,6 +77,20 @@ def _by_key(state: RunState, call: ToolCall, key: str) -> Step | None:
     if step.fingerprint != call.fingerprint:
         raise KeyReused(f"{call.rules.tool} was not called: {step.name} has the key {key!r}, with other arguments")
     return step
+
+
+def _by_call_id(state: RunState, visit: Visit, id: str, fingerprint: str) -> Step | None:
+    """Returns the equal call that had this id. An id that names no turn may be used again, so it counts in order."""
+    turn, bare = split_call_id(id)
+    steps = state.scope.by_call_id.get(id, [])
+    if turn is None and id in visit.last_with_id:
+        steps = [step for step in steps if step.index >= visit.last_with_id[id]]
+    elif turn is not None:  # An earlier entry may have given the id without its turn.
+        earlier = state.scope.by_call_id.get(bare, ())
+        steps = steps + [step for step in earlier if step.added_in < visit.entry and len(step.call_ids) == 1]
+    equals = [step for step in steps if step.fingerprint == fingerprint]
+    unfinished = (step for step in equals if step.action.verdict is None and not (visit.replay or step.deferred))
+    return next(unfinished, equals[0]) if equals else None
 
 
 def _worth_another_try(step: Step, visit: Visit) -> bool:

@@ -10,28 +10,31 @@ from amends.core.step import Step
 
 Problem = Literal["unknown", "failed", "compensation", "blocked", "surplus", "running", "pivot"]
 
-# A person or a policy said no, or the caller left: another tool must not get round that.
+# A person or a policy said no, or the caller left, and an alternative must not get round that.
 _ENDS_THE_STEP = ("denied", "rejected", "expired", "cancelled", "unsettled", "key_reused")
 
 
 class Move(NamedTuple):
+    """The next thing to do for one call of a step, no sooner than `at`."""
+
     what: Literal[
-        "done",  # nothing, in the direction that the run is going
-        "held",  # nothing until another step or the run moves
+        "done",  # Nothing is left to do in the direction that the step is going.
+        "held",  # Nothing can be done until another step or the run moves.
         "attempt",
-        "running",
-        "linger",  # wait out `settle` for an overdue attempt
+        "running",  # Wait for the attempt that is running.
+        "linger",  # Wait out `settle` for an overdue attempt.
         "lookup",
-        "approval",  # wait for a person, until `at`
+        "approval",  # Wait for a person, until `at`.
         "paused",
         "alternative",
-        "choose",  # ask the `on_failure` hook
-        "stop",  # turn the run back
-        "stuck",  # a person must answer `problem`
+        "choose",  # Ask the `on_failure` hook.
+        "stop",  # Turn the run back.
+        "stuck",  # A person must answer `problem`.
     ]
     kind: Kind = "action"
     at: float = 0.0
     problem: Problem | None = None
+    in_flight_until: float = 0.0  # Waiting until then is waiting for a request to land, which parks no run.
 
 
 DONE, HELD, STOP, _ATTEMPT = Move("done"), Move("held"), Move("stop"), Move("attempt")
@@ -39,85 +42,93 @@ DONE, HELD, STOP, _ATTEMPT = Move("done"), Move("held"), Move("stop"), Move("att
 
 def next_move(state: RunState, step: Step, free: bool = True) -> Move:
     """`free` says that no other step holds this one up."""
-    action, undoing = step.action, step.compensation
+    action = step.action
     if state.abandoned:
         return DONE
-    for call in (action, undoing):
-        if call is not None and call.surplus:
-            if call.running is None:
-                return Move("stuck", call.kind, problem="surplus")
-            if call.verdict == "succeeded":
-                return _await_running(call) or Move("stuck", call.kind, problem="running")
+    if step.had_late_news and (call := step.possible_duplicate()):
+        if call.running is None or call.running is call.effect:
+            return Move("stuck", call.kind, problem="surplus")
+        if call.effect is not None:
+            return _await_running(call)
     if action.left:
         return DONE
     if action.verdict == "succeeded":
-        if action.running is not None and action.running.attempt not in action.credited:
-            return _await_running(action) or Move("stuck", problem="running")  # it may yet prove a duplicate
-        return _undo(step, free) if state.going_back and step.rules.compensation else DONE
+        if action.running is not None and action.running is not action.effect:
+            return _await_running(action)  # It may yet prove to be a duplicate.
+        return _undo(step, free) if step.rules.compensation and state.goes_back(step) else DONE
     if action.verdict is not None:
         return _after_failure(state, step) if action.verdict == "failed" else DONE
-    may_act = free and _may_act(state, step)
-    if action.running is not None or action.doubts:
-        return _settle(action, state.stopped is None and _may_act(state, step)) or _stays_unknown(state, step, free)
-    if state.stopped is not None and state.pivot is None:
-        return DONE
-    return _attempt(action, may_act) if state.stopped is None else HELD
+    goes_on = state.stopped is None and not step.turned_back
+    if action.history and action.in_doubt:
+        return _settle(action, goes_on and _may_act(state, step)) or _stays_unknown(state, step, free)
+    if goes_on:
+        return _attempt(action, free and _may_act(state, step))
+    return DONE if state.pivot is None or step.turned_back else HELD
 
 
 def _may_act(state: RunState, step: Step) -> bool:
     if state.phase == "committed":
         return True
-    if step.deferred:
+    if not step.on_demand:
         return False
     if state.phase == "waiting":
         return not state.start.atomic and (step.action.approver is not None or step.action.attempts > 0)
     return True
 
 
-def _attempt(call: CallState, allowed: bool, not_before: float = 0.0) -> Move:
+def _attempt(call: CallState, allowed: bool) -> Move:
     if call.paused:
         return Move("paused")
     if call.approval is not None and call.approver is None:
         return Move("approval", call.kind, call.approval.expires_at)
     if not allowed:
         return HELD
-    at = max(call.retry_at or 0.0, not_before)
-    return Move("attempt", call.kind, at) if at or call.kind != "action" else _ATTEMPT
+    return Move("attempt", call.kind, call.retry_at or 0.0) if call.retry_at or call.kind != "action" else _ATTEMPT
 
 
-def _await_running(call: CallState) -> Move | None:
-    if not call.overdue:
+def _await_running(call: CallState) -> Move:
+    assert call.running is not None
+    if call.running.state == "running":
         return Move("running", call.kind)
-    return None if call.waited else Move("linger", call.kind)
+    return Move("stuck", call.kind, problem="running") if call.waited else Move("linger", call.kind)
 
 
 def _settle(call: CallState, may_repeat: bool) -> Move | None:
-    """Look an unknown call up, else repeat it if that is harmless. None: it stays unknown."""
-    if call.running is not None and not call.overdue:
-        return Move("running", call.kind)
-    has_lookup = "lookup" in call.rules.hooks
-    if has_lookup and not call.unanswered:
-        return Move("lookup", call.kind, call.lookup_at)
-    if call.running is not None:
+    """Looks an unknown call up, or repeats it if that is harmless. Returns None if it stays unknown."""
+    if call.running is not None and call.running.state == "running":
         return _await_running(call)
-    if may_repeat and not has_lookup and call.rules.idempotent and call.retry_at is not None:
+    may_repeat = may_repeat and call.rules.idempotent and call.may_retry and call.running is None
+    if "lookup" in call.rules.hooks:
+        not_seen_yet = bool(call.lookups) and call.lookups[-1].answer == "early"
+        if may_repeat and not_seen_yet and not key_may_be_forgotten(call, max(call.lookup_at, call.retry_at or 0.0)):
+            return _attempt(call, True)
+        if not call.unanswered:
+            return Move("lookup", call.kind, call.lookup_at, in_flight_until=call.in_flight_until)
+    elif may_repeat:
         return _attempt(call, True)
-    return None
+    return _await_running(call) if call.running is not None and not call.waited else None
+
+
+def key_may_be_forgotten(call: CallState, now: float) -> bool:
+    """Whether a repeat of a call in doubt would come after the time for which the service keeps its key."""
+    lifetime = call.rules.key_lifetime
+    if lifetime is None or not call.doubts:
+        return False
+    return now >= min(attempt.began for attempt in call.history if attempt.key == call.key) + lifetime
 
 
 def _stays_unknown(state: RunState, step: Step, free: bool) -> Move:
     in_case = step.rules.on_unknown == "compensate"
-    if state.going_back and in_case and step.action.running is None:
+    if in_case and step.action.running is None and state.goes_back(step):
         return _undo(step, free)
-    if state.stopped is None and state.pivot is None and not step.rules.pivot and state.start.atomic:
-        declared = step.deferred or not state.is_scope
-        if declared or (in_case and state.phase in ("ended", "committed")):
-            return STOP
+    can_turn_back = state.stopped is None and state.pivot is None and not step.rules.pivot and state.start.atomic
+    if can_turn_back and (not step.on_demand or (in_case and state.phase in ("ended", "committed"))):
+        return STOP
     return Move("stuck", problem="running" if step.action.running else "unknown")
 
 
 def _after_failure(state: RunState, step: Step) -> Move:
-    if step.forgiven or (state.stopped is not None and state.pivot is None):
+    if step.failure_accepted or step.turned_back or (state.stopped is not None and state.pivot is None):
         return DONE
     if step.has_alternative and step.action.refusal not in _ENDS_THE_STEP:
         return Move("alternative")
@@ -129,17 +140,15 @@ def _after_failure(state: RunState, step: Step) -> Move:
         return DONE
     if state.pivot is not None:
         return Move("stuck", problem="failed") if state.phase != "open" else DONE
-    return STOP if state.phase == "committed" else DONE  # until a scope commits, its exit decides
+    return STOP if state.phase == "committed" else DONE  # Until a scope commits, its exit decides.
 
 
 def _undo(step: Step, free: bool) -> Move:
-    call = step.call("compensation")
+    call, action = step.call("compensation"), step.action
     if call.left:
         return DONE
     if call.verdict == "succeeded":
-        if call.running is not None and call.running.attempt not in call.credited:
-            return _await_running(call) or Move("stuck", call.kind, problem="running")
-        return DONE
+        return _await_running(call) if call.running is not None and call.running is not call.effect else DONE
     if call.in_doubt:
         return _settle(call, True) or Move("stuck", call.kind, problem="running" if call.running else "compensation")
     if call.verdict == "failed":
@@ -147,20 +156,22 @@ def _undo(step: Step, free: bool) -> Move:
         return Move("stuck", call.kind, problem="blocked" if forcible else "compensation")
     if not free:
         return HELD
-    if step.action.running is not None:
-        return _await_running(step.action) or Move("stuck", problem="running")
-    return _attempt(call, True, not_before=step.action.settles_at)
+    if action.running is not None:
+        return _await_running(action)
+    move = _attempt(call, True)
+    if move.what == "attempt" and action.doubts:  # The compensation must come after any attempt that can still land.
+        return move._replace(at=max(move.at, action.lands_by), in_flight_until=action.in_flight_until)
+    return move
 
 
 def event_without_call(step: Step, move: Move, now: float) -> ev.Event | None:
-    """The event that makes a move, if it needs no user code."""
-    call = step.call(move.kind)
+    """Returns the event that makes a move, if the move needs no user code."""
     if move.what == "alternative":
         return ev.Chose(at=now, step=step.name, choice="alternative")
     if move.what == "stop":
         return stop_for(step, now)
-    if move.what == "approval" and call.approval is not None and now >= move.at:
-        return ev.ApprovalDecided(at=now, step=step.name, kind=move.kind, id=call.approval.id, verdict="expired")
+    if move.what == "approval" and now >= move.at and (request := step.call(move.kind).approval):
+        return ev.ApprovalDecided(at=now, step=step.name, kind=move.kind, id=request.id, verdict="expired")
     return None
 
 

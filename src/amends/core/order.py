@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 
 from amends.core.state import RunState
+from amends.core.step import Step
 
-# A step's name, or (name,) for "this call of a tool and all its earlier calls", which keeps a scope's edges linear.
+# A node is a step's name, or (name,) for that step with all earlier ones of its group, which keeps the edges linear.
 Node = str | tuple[str]
 Edge = tuple[Node, Node]
 
 
 def forward_edges(state: RunState) -> Iterator[Edge]:
-    """Pairs (first, then)."""
+    """Yields pairs (first, then) among the steps that the scheduler makes."""
     barrier: str | None = None
     since_barrier: list[str] = []
     for name, step in state.steps.items():
-        if state.is_scope and not step.deferred:
+        if step.on_demand or step.turned_back:
             continue
         if barrier is not None:
             yield barrier, name
@@ -28,28 +29,46 @@ def forward_edges(state: RunState) -> Iterator[Edge]:
             since_barrier.append(name)
 
 
-def backward_edges(state: RunState) -> list[Edge]:
-    """Pairs (dependent, what it depends on), with each node's pairs before any pair that points at it."""
+def backward_edges(steps: list[Step]) -> list[Edge]:
+    """Returns pairs (first to be undone, then), with each node's pairs before any pair that points at it.
+
+    A step holds up what it depends on, and the step before it on the same target. Every edge points back in time, so
+    there is no cycle.
+    """
+    needed = {group for step in steps for group in step.declared.depends_on}
+    if not needed and all(step.target is None and step.external_id is None for step in steps):
+        return []
     edges: list[Edge] = []
     latest: dict[str, Node] = {}
-    for name, step in state.steps.items():
-        if not state.is_scope:
-            edges.extend((name, earlier) for earlier in step.declared.depends_on)
-            continue
-        edges.extend((name, latest[tool]) for tool in step.declared.depends_on if tool in latest)
-        tool, so_far = step.declared.tool, (name,)
-        edges.append((so_far, name))
-        if tool in latest:
-            edges.append((so_far, latest[tool]))
-        latest[tool] = so_far
+    last_change: dict[tuple[str, str], str] = {}
+    for step in sorted(steps, key=lambda step: step.acted_at):
+        name = step.name
+        edges.extend((name, latest[group]) for group in step.declared.depends_on if group in latest)
+        for target in _changed_by(step):
+            if target in last_change:
+                edges.append((name, last_change[target]))
+            last_change[target] = name
+        if step.group in latest:
+            edges += ((name,), name), ((name,), latest[step.group])
+            latest[step.group] = (name,)
+        elif step.group in needed:
+            latest[step.group] = name
     return edges
 
 
-def inherited_priorities(state: RunState, edges: list[Edge]) -> dict[Node, float]:
-    """A step is as urgent as the most urgent step that it holds up."""
+def _changed_by(step: Step) -> Iterator[tuple[str, str]]:
+    if step.action.may_have_effect and not step.rules.read_only:
+        if step.target is not None and step.rules.orders_target:
+            yield "target", step.target
+        if step.external_id is not None:
+            yield "external_id", step.external_id
+
+
+def inherited_priorities(steps: list[Step], edges: list[Edge]) -> dict[Node, float]:
+    """Returns each step's priority, raised to that of the most urgent step that it holds up."""
     priorities: dict[Node, float] = {
-        name: step.declared.priority
-        for name, step in state.steps.items()
+        step.name: step.declared.priority
+        for step in steps
         if step.rules.compensation is not None and step.action.may_have_effect
     }
     for dependent, earlier in edges:

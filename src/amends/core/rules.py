@@ -3,15 +3,21 @@
 The ledger leaves out what equals a default here, so the defaults are part of its format.
 """
 
-from dataclasses import dataclass, replace
+import hashlib
 from enum import StrEnum
 from typing import Literal
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 MAX_STEPS = 10_000
 MAX_VALUE_BYTES = 1 << 20
-PATIENCE = 10.0  # seconds; a longer wait parks the run
-REASK_AFTER = 300.0  # seconds before a worker puts an unanswered lookup again
-_GATES = ("approval", "check", "cost", "reread")
+DEFAULT_TIMEOUT = 30.0
+DEFAULT_ATTEMPTS = 6
+DEFAULT_SETTLE = 5.0
+PATIENCE = 10.0  # A wait of more seconds than this parks the run.
+REASK_AFTER = 300.0  # A worker asks an unanswered lookup again after this many seconds.
+_PRECONDITIONS = ("approval", "check", "cost", "reread", "target")
 
 Kind = Literal["action", "compensation"]
 Choice = Literal["compensate", "skip", "ask"]
@@ -27,12 +33,12 @@ class Compensability(StrEnum):
     READ_ONLY = "read_only"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class CallRules:
+class CallRules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """How an action or a compensation is called."""
 
-    timeout: float | None = 30.0
-    settle: float = 5.0
+    timeout: float | None = DEFAULT_TIMEOUT
+    settle: float = DEFAULT_SETTLE  # A request can land for this long after its attempt has ended.
+    lands_until_deadline: bool = True  # No `settle` was given, so an attempt that ends early can still land.
     idempotent: bool = False
     key_lifetime: float | None = None
     approval: bool = False
@@ -43,20 +49,24 @@ class CallRules:
     restores_snapshot: bool = False
     guarded_by_snapshot: bool = False
 
-    def with_gates_of(self, today: "CallRules") -> "CallRules":
-        added = tuple(hook for hook in today.hooks if hook in _GATES and hook not in self.hooks)
+    def tightened_by(self, today: "CallRules") -> "CallRules":
+        added = tuple(hook for hook in today.hooks if hook in _PRECONDITIONS and hook not in self.hooks)
         return replace(
             self,
+            timeout=self.timeout and today.timeout and max(self.timeout, today.timeout),
+            settle=max(self.settle, today.settle),
+            lands_until_deadline=self.lands_until_deadline or today.lands_until_deadline,
             approval=self.approval or today.approval,
             hooks=self.hooks + added,
             window=today.window or self.window,
             cost=today.cost or self.cost,
             needs_result=self.needs_result or today.needs_result,
+            restores_snapshot=self.restores_snapshot or today.restores_snapshot,
+            guarded_by_snapshot=today.guarded_by_snapshot,
         )
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Rules:
+class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """One tool, as a step or as a step's alternative."""
 
     tool: str
@@ -64,14 +74,16 @@ class Rules:
     pivot: bool = False
     priority: int = 0
     depends_on: tuple[str, ...] = ()
-    on_failure: Choice | Literal["hook"] = "compensate"
+    on_failure: Literal["compensate", "skip", "ask", "hook"] = "compensate"
     on_unknown: Literal["ask", "compensate"] = "ask"
     corrects: bool = False
     returns_nothing: bool = False
+    result_types: tuple[str, ...] = ()  # Its result has one of these JSON types, or any if there are none.
+    result_fields: tuple[str, ...] = ()  # A result that is an object has these fields.
     action: CallRules
     compensation: CallRules | None = None
-    alternatives: tuple["Rules", ...] | None = None
-    uses: tuple[str, ...] | None = None  # earlier saga steps whose results fill its arguments
+    alternatives: "tuple[Rules, ...] | None" = None
+    uses: tuple[str, ...] | None = None  # These earlier steps' results fill its arguments.
 
     @property
     def read_only(self) -> bool:
@@ -87,12 +99,29 @@ class Rules:
         """In a parallel saga, what cannot be fully undone waits for all earlier steps, and later ones for it."""
         return self.pivot or self.corrects or any(other.runs_alone for other in self.alternatives or ())
 
+    @property
+    def orders_target(self) -> bool:
+        """Whether calls on this tool's target are made one at a time, and undone newest first."""
+        undoing = self.compensation
+        return "target" in self.action.hooks or (undoing is not None and undoing.restores_snapshot)
+
     def with_gates_of(self, today: "Rules") -> "Rules":
-        """A run keeps the rules that it began with, but a gate that was added since guards it too."""
+        """A run keeps the rules that it began with, but a precondition or a longer wait added since applies too."""
         undoing, others = self.compensation, zip(self.alternatives or (), today.alternatives or (), strict=False)
         return replace(
             self,
-            action=self.action.with_gates_of(today.action),
-            compensation=undoing and today.compensation and undoing.with_gates_of(today.compensation),
+            action=self.action.tightened_by(today.action),
+            compensation=undoing and today.compensation and undoing.tightened_by(today.compensation),
             alternatives=tuple(then.with_gates_of(now) for then, now in others) or None,
         )
+
+
+def backoff(key: str, tries: int, most: int = DEFAULT_ATTEMPTS) -> float | None:
+    """Returns the wait after that many tries, or None once there have been `most`.
+
+    It doubles from 0.25 s up to a minute. The jitter comes from the key, so that a schedule can be replayed.
+    """
+    if tries >= most:
+        return None
+    jitter = hashlib.sha256(f"{key}:{tries}".encode()).digest()[0] / 1024
+    return min(60.0, 0.25 * 2.0 ** min(tries - 1, 8)) * (1 + jitter)

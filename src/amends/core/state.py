@@ -1,10 +1,14 @@
 """A run's state is a fold of its events. Live runs, recovery and reports all go through `apply`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal
 
 from amends.core import events as ev
+from amends.core.attempts import Attempt
+from amends.core.call import CallState
 from amends.core.rules import Kind, Rules
+from amends.core.scope import ScopeState
 from amends.core.step import Step, new_step
 
 Phase = Literal["open", "waiting", "ended", "committed"]
@@ -13,85 +17,78 @@ Phase = Literal["open", "waiting", "ended", "committed"]
 class RunState:
     """A declared saga is `committed` from its start; a scope gets there by way of the other phases."""
 
+    seq = 1
+    epoch = 0  # It rises whenever an event can change the next action of a step that the event does not name.
+    stopped: ev.TurnedBack | None = None
+    blocked: ev.Blocked | None = None
+    finished: str | None = None
+    pivot: Step | None = None  # It is the latest pivot to succeed.
+    compensation_began = False
+    abandoned = False  # A person closed the run past a pivot.
+    anything_left = False
+    ever_asked = False  # Some call has asked for an approval.
+
     def __init__(self, run_id: str, start: ev.Started) -> None:
-        self.id = run_id
-        self.start = start
-        self.seq = 1
-        self.at = start.at
-        self.stopped: ev.TurnedBack | None = None
-        self.pivot: Step | None = None  # the latest pivot to succeed
-        self.compensation_began = False
-        self.abandoned = False  # a person closed it past a pivot
-        self.anything_left = False
-        self.ever_asked = False  # for an approval
-        self.finished: str | None = None
-        self.blocked: ev.Blocked | None = None
-        self.entry = 1
-        self.waits_until: float | None = None
-        self.suspended = False
-        self.epoch = 0  # rises whenever an event can change the move of a step that it does not name
-        self.deadline = start.deadline
+        self.id, self.start, self.at, self.deadline = run_id, start, start.at, start.deadline
         self.is_scope = start.saga is None
         self.phase: Phase = "open" if self.is_scope else "committed"
-        self.steps = {
-            name: new_step(name, index, rules) for index, (name, rules) in enumerate((start.steps or {}).items())
-        }
-        self.changed: list[Step] = []  # since the agenda last looked
-        self.in_flight: dict[tuple[str, Kind], None] = {}
-        self.in_doubt: dict[str, Step] = {}
+        declared = enumerate((start.steps or {}).items())
+        self.steps = {name: new_step(name, index, rules, name) for index, (name, rules) in declared}
+        self.tools: dict[str, Rules] = {}  # These are the latest rules of each tool that was added as a step.
+        self.changed: list[Step] = []  # The scheduler has not looked at these yet.
+        self.in_flight: dict[tuple[str, Kind], Attempt] = {}
+        self.in_doubt: dict[str, Step] = {}  # The actions of these may or may not have happened.
+        self.unsettled: dict[str, Step] = {}  # These have had an attempt in doubt, which may yet land.
         self.pivots_in_doubt: set[str] = set()
         self.noticed: set[str] = set()
         self.by_key: dict[tuple[str, str], Step] = {}
-        self.last_on_target: dict[str, Step] = {}
-        self.tools: dict[str, Rules] = {}
-        self.calls_of: dict[str, int] = {}
-        self.by_fingerprint: dict[str, list[Step]] = {}
-        self.by_call_id: dict[tuple[str, str], Step] = {}
-        self.unfinished: dict[str, dict[str, Step]] = {}
-        self.replaceable: dict[str, dict[str, Step]] = {}  # failed, with an alternative left
-        self._failures: dict[str, dict[str, Step]] = {}
+        self._last_on_target: dict[str, Step] = {}
+        self._last_with_id: dict[str, Step] = {}
+
+    @cached_property
+    def scope(self) -> ScopeState:
+        """The state of the tool calls. A run without any has an empty one."""
+        return ScopeState()
 
     @property
     def going_back(self) -> bool:
         return self.stopped is not None and self.pivot is None and not self.pivots_in_doubt
 
-    def open_failures(self) -> Iterator[Step]:
-        """Failures in a scope that nothing has made good."""
-        for equals in self._failures.values():
-            yield from equals.values()
+    def goes_back(self, step: Step) -> bool:
+        """Returns the direction of one step: it goes back with its run, or because it alone was undone."""
+        return step.turned_back or self.going_back
 
     def apply(self, event: ev.Event) -> None:
         self.seq += 1
         self.at = event.at
         if isinstance(event, ev.StepEvent):
             self._apply_to_step(self.steps[event.step], event)
-        elif isinstance(event, ev.StepAdded):
-            self._add(event)
         elif isinstance(event, ev.Finished):
             self.finished, self.deadline = event.status, None
-        elif isinstance(event, ev.Blocked | ev.Unblocked):
-            self.blocked = event if isinstance(event, ev.Blocked) else None
+        elif isinstance(event, ev.StepAdded):
+            self._add(event)
         elif isinstance(event, ev.Noticed):
             self.noticed.update(event.needs)
+        elif isinstance(event, ev.Blocked | ev.Unblocked):
+            self.blocked = event if isinstance(event, ev.Blocked) else None
         else:
             self._apply_to_run(event)
-            self.epoch += 1
 
     def _apply_to_run(self, event: ev.Event) -> None:
-        if isinstance(event, ev.TurnedBack):
-            self.stopped, self.finished = self.stopped or event, None
-            if self.phase == "waiting":
-                self.phase = "ended"
-        elif isinstance(event, ev.Entered):
-            self._enter(event)
-        elif isinstance(event, ev.Exited):
-            self._exit(event)
-        elif isinstance(event, ev.Committed):
-            self.phase = "committed"
-        elif isinstance(event, ev.FailuresAccepted):
-            for step in self.open_failures():
-                step.forgiven = True
-            self._failures.clear()
+        self.epoch += 1
+        match event:
+            case ev.TurnedBack():
+                self.stopped, self.finished = self.stopped or event, None
+                if self.phase == "waiting":
+                    self.phase = "ended"
+            case ev.Entered():
+                self._enter(event)
+            case ev.Exited():
+                self._exit(event)
+            case ev.Committed():
+                self.phase = "committed"
+            case ev.FailuresAccepted():
+                self.scope.accept_failures()
 
     def _enter(self, event: ev.Entered) -> None:
         self.deadline = event.deadline or self.deadline
@@ -100,104 +97,124 @@ class RunState:
                 step.action.paused = False
         else:
             self.phase = "open"
-            self.entry += 1
+            self.scope.entry += 1
 
     def _exit(self, event: ev.Exited) -> None:
-        self.suspended = event.suspended
+        self.scope.suspended = event.suspended
         if event.until is not None and self.stopped is None:
-            self.phase, self.waits_until = "waiting", event.until
+            self.phase, self.scope.waits_until = "waiting", event.until
             return
         self.phase = "ended"
-        for equals in self.unfinished.values():
-            for step in equals.values():
-                call = step.action
-                # Once something has gone wrong with a call, it must not just vanish.
-                unbegun = not (call.attempts or call.error or step.decisions or step.replaced)
-                if not call.in_doubt and (unbegun or call.paused or call.awaits_approval):
-                    call.verdict = "skipped"  # nobody is left to make this call
+        for step in list(self.scope.unfinished_calls()):
+            call = step.action
+            # Nobody is left to make the call. But once something has gone wrong with it, it must not just vanish.
+            unbegun = not (call.attempts or call.error or step.decisions or step.replaced)
+            if not call.in_doubt and (unbegun or call.paused or call.awaits_approval):
+                call.given_up = call.verdict = "skipped"
+                self.scope.index(step)
 
     def _add(self, event: ev.StepAdded) -> None:
         if event.rules is not None:
             self.tools[event.tool] = event.rules
-        step = self.steps[event.step] = new_step(event.step, len(self.steps), self.tools[event.tool])
-        step.arguments, step.fingerprint, step.deferred = event.arguments, event.fingerprint, event.deferred
-        step.added_in, step.code = self.entry, event.code
-        step.action.key = event.key
-        self.calls_of[event.tool] = self.calls_of.get(event.tool, 0) + 1
-        self.by_fingerprint.setdefault(event.fingerprint, []).append(step)
+        step = self.steps[event.step] = new_step(event.step, len(self.steps), self.tools[event.tool], event.tool)
+        step.arguments, step.fingerprint, step.on_demand = event.arguments, event.fingerprint, not event.deferred
+        step.target, step.code, step.action.key = event.target, event.code, event.key
         if event.key is not None:
             self.by_key[event.tool, event.key] = step
-        self._note_call_id(step, event.call_id)
+        if event.deferred and self.phase == "committed":
+            self.epoch, self.finished = self.epoch + 1, None
+        self.scope.add(step, event.call_id)
         self._index(step)
 
     def _apply_to_step(self, step: Step, event: ev.StepEvent) -> None:
-        call = step.call(event.kind)
-        had_succeeded = step.action.verdict == "succeeded"
+        had_succeeded, late = step.action.effect is not None, None
         if isinstance(event, ev.Intent):
-            self.compensation_began |= event.kind == "compensation"
-            if event.kind == "action" and "idempotency_key" in call.rules.hooks:
+            if event.kind == "compensation":
+                self.compensation_began = True
+            elif "idempotency_key" in step.action.rules.hooks:
                 self.by_key[step.rules.tool, event.key] = step
         elif isinstance(event, ev.Outcome):
-            if call.verdict is not None or call.running is None or call.running.attempt != event.attempt:
-                self.epoch += 1  # a late outcome can reopen what was settled
-                self.finished = None
-        elif isinstance(event, ev.ApprovalRequested):
-            self.ever_asked = True
-        elif isinstance(event, ev.Resolved):
-            self._resolve(event)
-        elif isinstance(event, ev.Rejoined):
-            self._note_call_id(step, event.call_id)
-        if call.verdict == "failed" and self._was_made_again(step, event):
-            call.surplus = True
+            running = self.in_flight.get((step.name, event.kind))
+            if running is None or running.number != event.attempt or step.had_late_news or running.state == "applied":
+                self.epoch, self.finished = self.epoch + 1, None  # A late outcome can reopen what was settled.
+                late = step.find_attempt(event.attempt)
+                late = late if late and late[1] is not running and late[1].state != "applied" else None
         else:
-            step.apply(call, event)
-        if call.running is None:
+            self._note(step, event)
+        step.apply(event, self.seq)
+        if late is not None and late[1].may_have_applied:
+            self._check_order(step, *late)
+        call = step.action if event.kind == "action" else step.compensation
+        if call is None or call.running is None:
             self.in_flight.pop((step.name, event.kind), None)
         else:
-            self.in_flight[step.name, event.kind] = None
-        if not had_succeeded and step.action.verdict == "succeeded":
+            self.in_flight[step.name, event.kind] = call.running
+        if call is not None and (len(call.history) > 1 or call.effect is None) and call.doubts:
+            self.unsettled[step.name] = step
+        if not had_succeeded and step.action.effect is not None:
             self._succeeded(step)
         self._index(step)
 
-    def _was_made_again(self, step: Step, event: ev.StepEvent) -> bool:
-        """A scope's call was taken for failed and an equal one followed, but now it may have landed after all."""
-        if not (isinstance(event, ev.Outcome) and event.kind == "action"):
-            return False
-        later = (equal for equal in self.by_fingerprint.get(step.fingerprint, ()) if equal.index > step.index)
-        may_have_landed = event.outcome in ev.MAY_HAVE_LANDED
-        return may_have_landed and any(equal.action.verdict in (None, "succeeded") for equal in later)
+    def _note(self, step: Step, event: ev.StepEvent) -> None:
+        """Takes in what an event of one step means for the whole run."""
+        match event:
+            case ev.ApprovalRequested():
+                self.ever_asked = True
+            case ev.Rejoined():
+                self.scope.note_call_id(step, event.call_id)
+            case ev.ResultCorrected():
+                for other in self.steps.values():  # A retry fills the arguments of a failed step afresh.
+                    if other.action.verdict == "failed" and step.name in (other.declared.uses or ()):
+                        other.arguments = other.target = None
+            case ev.StepTurnedBack():
+                self.epoch, self.finished = self.epoch + 1, None
+            case ev.LookedUp(answer="found") | ev.GatesAdded() if self.stopped is not None:
+                self.epoch += 1  # The step may now share a target with another.
+            case ev.Resolved():
+                self.epoch += 1
+                self.anything_left |= event.decision == "leave"
+                if event.problem == "pivot" and event.decision == "leave":
+                    self.abandoned = True
+                elif event.problem == "pivot":
+                    self.stopped = self.deadline = None
 
-    def _resolve(self, event: ev.Resolved) -> None:
-        self.epoch += 1
-        self.anything_left |= event.decision == "leave"
-        if event.problem != "pivot":
-            return
-        if event.decision == "leave":
-            self.abandoned = True
-        else:
-            self.stopped = self.deadline = None
+    def _check_order(self, step: Step, call: CallState, late: Attempt) -> None:
+        """Notes that an attempt which was heard of late may have landed after calls that should have followed it.
+
+        A compensation that is declared harmless is simply made again. Anything else is for a person.
+        """
+        undoing = step.compensation if call is step.action else None
+        if undoing is not None and undoing.history:
+            accounted_for = call.rules.idempotent or late not in call.extra_attempts()
+            if step.rules.on_unknown == "compensate" and accounted_for and not (undoing.running or undoing.in_doubt):
+                step.void_compensation()
+            else:
+                late.overtaken = any(attempt.may_have_applied for attempt in undoing.history)
+        if step.rules.orders_target and step.target is not None and call.effect not in (None, late):
+            others = (other for other in self.steps.values() if other.target == step.target and other is not step)
+            attempts = (attempt for other in others for each in other.calls() for attempt in each.history)
+            late.overtaken |= any(each.position > late.position and each.may_have_applied for each in attempts)
 
     def _succeeded(self, step: Step) -> None:
         step.succeeded_seq = self.seq
         if step.rules.pivot:
             self.epoch += self.pivot is None
             self.pivot = step
-        if step.external_id is not None and not step.rules.read_only:
-            if earlier := self.last_on_target.get(step.external_id):
+        if step.target is not None and step.rules.orders_target and not step.rules.read_only:
+            if earlier := self._last_on_target.get(step.target):
                 earlier.next_on_target = step
-            self.last_on_target[step.external_id] = step
-        for equal in self._failures.pop(step.fingerprint, {}).values():
-            if equal is not step:
-                equal.forgiven = True
-                self.changed.append(equal)
-
-    def _note_call_id(self, step: Step, call_id: str | None) -> None:
-        if call_id is not None:
-            step.call_ids += (call_id,)
-            self.by_call_id[call_id, step.fingerprint] = step
+            self._last_on_target[step.target] = step
+        if step.external_id is not None and not step.rules.read_only:
+            if earlier := self._last_with_id.get(step.external_id):
+                earlier.next_with_id = step
+                self.epoch += self.stopped is not None
+            self._last_with_id[step.external_id] = step
+        if step.fingerprint:
+            self.changed += self.scope.make_good(step)
 
     def _index(self, step: Step) -> None:
-        step.at, step.revision, step.touched_in = self.at, self.seq, self.entry
+        step.at, step.revision = self.at, self.seq
+        step.first_position = step.first_position or self.seq
         self.changed.append(step)
         action, name = step.action, step.name
         doubted = action.in_doubt and not action.left and not step.rules.read_only
@@ -205,21 +222,12 @@ class RunState:
             self.in_doubt[name] = step
         else:
             self.in_doubt.pop(name, None)
-        if step.rules.pivot and doubted != (name in self.pivots_in_doubt):
+        if doubted != (name in self.pivots_in_doubt) and step.rules.pivot:
             self.pivots_in_doubt ^= {name}
             self.epoch += self.stopped is not None
-        if step.fingerprint and not step.deferred:
-            _file(self.unfinished, step, action.verdict is None)
-            _file(self.replaceable, step, action.verdict == "failed" and step.has_alternative)
-            is_open = action.verdict == "failed" and not (step.forgiven or action.left or step.rules.read_only)
-            _file(self._failures, step, is_open and step.on_failure != "skip")
-
-
-def _file(index: dict[str, dict[str, Step]], step: Step, belongs: bool) -> None:
-    if belongs:
-        index.setdefault(step.fingerprint, {})[step.name] = step
-    elif (equals := index.get(step.fingerprint)) and equals.pop(step.name, None) and not equals:
-        del index[step.fingerprint]
+        if step.fingerprint:
+            step.touched_in = self.scope.entry
+            self.scope.index(step)
 
 
 def fold(run_id: str, events: Sequence[ev.Event]) -> RunState:

@@ -1,53 +1,70 @@
 """One step of a run: an action, perhaps alternatives to it, and a compensation."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Struct
+
 from amends.core import events as ev
+from amends.core.attempts import Attempt
 from amends.core.call import CallState
 from amends.core.rules import Choice, Kind, Rules
 
 
 def derive_key(*parts: object) -> str:
-    """A stable key shaped like a version 4 UUID, which fits every provider's limits."""
+    """Returns a stable key shaped like a version 4 UUID, which fits every provider's limits."""
     digits = hashlib.sha256(repr(parts).encode()).hexdigest()
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:32]}"
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Step:
-    """`declared` holds the step's own rules; `rules` those of the tool in use, which may be an alternative."""
+class Step(Struct, eq=False):
+    """`declared` holds the step's own rules, and `rules` those of the tool in use, which may be an alternative.
+
+    A position is the place of an event in its run, from 1.
+    """
 
     name: str
     index: int
     declared: Rules
     rules: Rules
     action: CallState
-    option: int = 0  # which alternative is in use; 0 for the step's own tool
+    group: str  # `depends_on` knows it by this name: its own if it was declared, else its tool's.
+    on_demand: bool = False  # A tool's caller makes it. Otherwise the scheduler does, in its turn.
+    turned_back: bool = False  # It is to be compensated, whichever way its run goes.
+    option: int = 0  # It numbers the alternative in use, with 0 for the step's own tool.
     arguments: dict[str, Any] | None = None
     snapshot: Any = None
+    target: str | None = None
     external_id: str | None = None
-    compensation: CallState | None = None
-    replaced: tuple[CallState, ...] = ()  # actions that failed and gave way to an alternative
+    compensation: CallState | None = None  # It is None until an event names it.
+    replaced: tuple[CallState, ...] = ()  # These actions failed, and gave way to an alternative.
+    voided: tuple[CallState, ...] = ()  # These compensations may have come before the effect that they were to undo.
     choice: Choice | None = None
-    serial: int = 0  # numbers the attempts of all its calls
-    first_serial: int = 1  # the first attempt of the action now in use
-    rounds: int = 0  # compensations that a late result made void
+    serial: int = 0  # It is the number of the latest attempt, over all the step's calls.
     decisions: int = 0
-    at: float = 0.0  # the time of its latest event
-    revision: int = 0  # the position of its latest event
+    result_from_person: bool = False
+    had_late_news: bool = False  # Only then can an attempt be extra.
+    at: float = 0.0  # This is the time of its latest event, and `revision` the position.
+    revision: int = 0
+    first_position: int = 0
     succeeded_seq: int = 0
-    next_on_target: "Step | None" = None  # the next step to succeed with the same external id
+    next_on_target: "Step | None" = None  # It was the next step to succeed with the same target.
+    next_with_id: "Step | None" = None  # It was the next step to succeed with the same external id.
 
-    # In scopes only.
+    # A scope's steps also say which call they stand for.
     fingerprint: str = ""
+    nth: int = 0  # That many equal calls came before it.
     call_ids: tuple[str, ...] = ()
-    deferred: bool = False
     code: str | None = None
-    forgiven: bool = False  # its failure is no longer open
-    added_in: int = 0  # the entry that added it
-    touched_in: int = 0  # the latest entry during or after which it changed
+    failure_accepted: bool = False
+    made_good_by: str | None = None
+    added_in: int = 0  # This entry of the scope added it.
+    touched_in: int = 0  # It last changed during or after this entry.
+
+    @property
+    def deferred(self) -> bool:
+        return bool(self.fingerprint) and not self.on_demand
 
     @property
     def has_alternative(self) -> bool:
@@ -57,58 +74,141 @@ class Step:
     def on_failure(self) -> str:
         return self.choice or self.declared.on_failure
 
+    @property
+    def result_is_correctable(self) -> bool:
+        """Whether a person may replace its result, which is so unless the service gave it."""
+        action = self.action
+        return action.effect is not None and (action.by_hand or self.result_from_person or bool(action.unstored))
+
+    @property
+    def acted_at(self) -> float:
+        """The position by which steps are ordered in time: that of its first attempt that may have applied."""
+        positions = (attempt.position for attempt in self.action.history if attempt.may_have_applied)
+        return next(positions, self.first_position or float("inf"))
+
     def call(self, kind: Kind) -> CallState:
+        """Returns its action or its compensation. A compensation that no event has named yet is blank."""
         if kind == "action":
             return self.action
-        if self.compensation is None:
-            assert self.rules.compensation is not None
-            self.compensation = CallState(kind, self.rules.compensation)
-        return self.compensation
+        assert self.rules.compensation is not None
+        return self.compensation or CallState(kind, self.rules.compensation)
+
+    def calls(self) -> Iterator[CallState]:
+        """Yields the calls whose attempts matter: every action, and the compensation in force."""
+        yield self.action
+        if self.compensation is not None:
+            yield self.compensation
+        yield from self.replaced
+
+    def find_attempt(self, number: int) -> tuple[CallState, Attempt] | None:
+        for call in (self.action, self.compensation, *self.replaced, *self.voided):
+            if call is not None and (attempt := call.attempt(number)) is not None:
+                return call, attempt
+        return None
+
+    def possible_duplicate(self) -> CallState | None:
+        """Returns a call that may have taken effect once more than the run accounts for."""
+        return next((call for call in self.calls() if call.extra_attempts()), None) if self.had_late_news else None
 
     def default_key(self, nonce: str, kind: Kind) -> str:
-        if kind == "action":
-            return derive_key(nonce, self.name, self.option)
-        return derive_key(self.action.key, kind, self.rounds)
+        """Returns the key for the call's next attempt. A scope's depends on the call, not on the order of calls."""
+        earlier = len(self.call(kind).history)
+        renewal = (earlier,) if earlier else ()
+        if kind == "compensation":
+            return derive_key(self.action.key or (nonce, self.name), kind, len(self.voided), *renewal)
+        return derive_key(nonce, (self.fingerprint, self.nth) if self.fingerprint else self.name, self.option, *renewal)
 
     def compensation_arguments(self) -> dict[str, Any]:
-        """What a compensation has to go on, for whoever judges it."""
+        """Returns what a compensation has to go on, for whoever judges it."""
         result = {"result": self.action.result} if self.call("compensation").rules.needs_result else {}
         return {**(self.arguments or {}), **result, **({} if self.snapshot is None else {"snapshot": self.snapshot})}
 
-    def apply(self, call: CallState, event: ev.StepEvent) -> None:
-        if isinstance(event, ev.Intent):
-            self.serial = event.attempt
-            call.begin(event)
-            if event.arguments is not None:
-                self.arguments = event.arguments
-            if event.snapshot is not None:
-                self.snapshot = event.snapshot
-        elif isinstance(event, ev.Outcome):
-            self._end(call, event)
-        elif isinstance(event, ev.LookedUp):
-            call.look(event)
-            self.external_id = event.external_id or self.external_id
-        elif isinstance(event, ev.Refused):
-            call.refuse(event.reason, event.error, event.at, event.retry_at)
-            if event.reason == "conflict":
-                call.seen, call.diff = event.seen, event.diff
-            if event.arguments is not None:
-                self.arguments = event.arguments
-        elif isinstance(event, ev.ApprovalRequested):
-            call.approval, call.approver, call.key, call.cost = event, None, event.key, event.cost
-            call.approvals += 1
-            if event.kind == "action":
-                self.arguments = event.arguments
-        elif isinstance(event, ev.ApprovalDecided):
-            self._decide(call, event)
-        elif isinstance(event, ev.Chose):
-            self._choose(event)
-        elif isinstance(event, ev.Resolved):
-            self._resolve(call, event)
-        elif isinstance(event, ev.Rejoined):
-            call.rejoin()
-        elif isinstance(event, ev.GatesAdded):
-            self._adopt(event.rules)
+    def apply(self, event: ev.StepEvent, position: int) -> None:
+        if event.kind == "action":
+            call = self.action
+        else:
+            call = self.compensation = self.call("compensation")
+        match event:
+            case ev.Intent():
+                self._begin(call, event, position)
+            case ev.Outcome() | ev.OwnerLost() | ev.Delayed():
+                call = self._hear(event)
+            case ev.LookedUp():
+                call.look(event, position)
+                self.external_id = event.external_id or self.external_id
+            case ev.NotAttempted():
+                self._hold_back(call, event)
+            case ev.ApprovalRequested():
+                call.approval, call.approver, call.key, call.cost = event, None, event.key, event.cost
+                call.approvals += 1
+                if event.kind == "action":
+                    self.arguments = event.arguments
+            case ev.ApprovalDecided():
+                self._decide(call, event)
+            case ev.Chose():
+                self._choose(event)
+            case ev.Resolved():
+                self._resolve(call, event, position)
+            case ev.ResultCorrected():
+                call.result, call.unstored = event.result, None
+                self.result_from_person = True
+            case ev.StoppedWaiting():
+                call.waited = True
+            case ev.CallerLeft() if call.verdict is None:
+                call.lose_caller()
+            case ev.Rejoined():
+                call.rejoin()
+            case ev.StepTurnedBack():
+                self.turned_back = True
+            case ev.GatesAdded():
+                self._adopt(event.rules)
+        call.conclude(event.at)
+
+    def void_compensation(self) -> None:
+        """Starts the compensation afresh, under a new key."""
+        assert self.compensation is not None
+        self.voided, self.compensation = (*self.voided, self.compensation), None
+
+    def _begin(self, call: CallState, intent: ev.Intent, position: int) -> None:
+        self.serial = intent.attempt
+        call.begin(intent, position)
+        if intent.arguments is not None:
+            self.arguments = intent.arguments
+        if intent.snapshot is not None:
+            self.snapshot = intent.snapshot["value"]
+        if intent.target is not None:
+            self.target = intent.target
+
+    def _hear(self, event: ev.Outcome | ev.OwnerLost | ev.Delayed) -> CallState:
+        found = self.find_attempt(event.attempt)
+        assert found is not None
+        call, attempt = found
+        if isinstance(event, ev.Outcome):
+            self.had_late_news |= attempt is not call.running
+            call.end(attempt, event)
+            if attempt is self.action.effect:
+                self.external_id = event.external_id or self.external_id
+        elif isinstance(event, ev.OwnerLost):
+            call.lose_owner(attempt, event)
+        else:
+            attempt.deadline = event.deadline
+        return call
+
+    def _hold_back(self, call: CallState, event: ev.NotAttempted) -> None:
+        if event.arguments is not None:
+            self.arguments = event.arguments
+        if call.verdict is not None:
+            return
+        if isinstance(event, ev.Refused):
+            call.refuse(event.reason, event.error)
+        elif isinstance(event, ev.Postponed):
+            call.tries += 1
+            call.error, call.retry_at = event.error, event.retry_at
+        elif isinstance(event, ev.ConflictFound):
+            call.refuse("conflict", event.error)
+            call.conflict = event
+        else:
+            call.paused = True
 
     def _adopt(self, declared: Rules) -> None:
         self.declared = declared
@@ -117,71 +217,55 @@ class Step:
         if self.compensation is not None and rules.compensation is not None:
             self.compensation.rules = rules.compensation
 
-    def _end(self, call: CallState, outcome: ev.Outcome) -> None:
-        may_have_landed = outcome.outcome in ev.MAY_HAVE_LANDED
-        if outcome.attempt < self.first_serial:
-            self.action.surplus |= may_have_landed  # an action that we replaced may stand beside its alternative
-            return
-        undoing = self.compensation
-        if call is undoing and outcome.attempt not in call.intents:
-            return  # of a compensation made void: it may have come before the effect that it was to undo
-        if may_have_landed and call is self.action and call.verdict is None and undoing and undoing.attempts:
-            # It was compensated in case it had happened, and may have landed after that.
-            if undoing.in_doubt or undoing.running is not None:
-                call.surplus = True
-            else:
-                self.compensation = None
-                self.rounds += 1
-        call.end(outcome)
-        self.external_id = outcome.external_id or self.external_id
-
     def _decide(self, call: CallState, event: ev.ApprovalDecided) -> None:
         if event.verdict == "approved":
             call.approver = event.by
             return
         message = "the approval expired" if event.verdict == "expired" else f"rejected by {event.by}"
         call.approval = call.approver = None
-        call.refuse(event.verdict, ev.Fault(message=f"{message}: {event.note}" if event.note else message), event.at)
+        if call.verdict is None:
+            call.refuse(event.verdict, ev.Fault(message=f"{message}: {event.note}" if event.note else message))
 
     def _choose(self, event: ev.Chose) -> None:
         if event.choice != "alternative":
             self.choice = event.choice
             return
-        self.rules = (self.declared.alternatives or ())[self.option]
+        self.action.given_up = "superseded"
         self.replaced += (self.action,)
         self.option += 1
+        self.rules = self.declared.options[self.option]
         self.action = CallState("action", self.rules.action)
-        self.first_serial = self.serial + 1
         self.snapshot = None
-        if not self.fingerprint:  # a scope's alternative is filled from the arguments of the call
-            self.arguments = None
+        if not self.fingerprint:  # A scope's alternative is filled from the arguments of the call.
+            self.arguments = self.target = None
 
-    def _resolve(self, call: CallState, event: ev.Resolved) -> None:
+    def _resolve(self, call: CallState, event: ev.Resolved, position: int) -> None:
         self.decisions += 1
         if event.problem == "pivot":
             return
         if event.problem == "surplus":
-            call.surplus = False
+            for each in self.calls():
+                if each.kind == event.kind:
+                    each.dismiss_extras()
         elif event.decision == "leave":
             call.left = True
         elif event.decision == "did_not_happen":
-            call.fail(event.at)
-            call.error = ev.Fault(message=f"{event.by} found that it did not happen")
+            call.rule_out(event)
         elif event.decision in ("happened", "compensated"):
             missing = event.kind == "action" and event.result is None and not self.rules.returns_nothing
-            call.succeed(event.at, event.result, f"{event.by} gave no result" if missing else None, call.doubts)
-            call.by_hand, call.settles_at = True, 0.0
+            call.given_up = None
+            call.confirm(event, position, f"{event.by} gave no result" if missing else None)
         elif event.decision == "force":
             call.forced += (call.refusal or "check",)
-            call.restart()
+            call.restart(event.at)
         else:
-            if call.refusal == "conflict":  # a new one, which an earlier `force` did not cover
+            if call.refusal == "conflict":  # An earlier `force` does not cover this new conflict.
                 call.forced = tuple(each for each in call.forced if each != "conflict")
-            call.restart()
+            call.restart(event.at)
             call.approval = call.approver = self.choice = None
             if event.result is not None:
-                self.action.result, self.action.unstored = event.result, None
+                self.action.result, self.action.unstored, self.result_from_person = event.result, None, True
 
 
-def new_step(name: str, index: int, rules: Rules) -> Step:
-    return Step(name, index, rules, rules, CallState("action", rules.action))
+def new_step(name: str, index: int, rules: Rules, group: str) -> Step:
+    return Step(name, index, rules, rules, CallState("action", rules.action), group)

@@ -66,7 +66,8 @@ def unnoticed(agenda: Agenda) -> list[str]:
         return []
     needs = [request.id for request in pending_approvals(agenda)] if agenda.timed else []
     needs += [f"blocked:{state.blocked.at}"] if state.blocked else []
-    needs += (f"{name}:{move.problem}:{state.steps[name].decisions}" for name, move in problems(agenda).items())
+    for name, move in problems(agenda).items():  # The same problem after another attempt or decision is a new need.
+        needs.append(f"{name}:{move.problem}:{state.steps[name].decisions}:{state.steps[name].serial}")
     return [need for need in needs if need not in state.noticed]
 
 
@@ -82,11 +83,12 @@ def unanswered_lookups(agenda: Agenda) -> list[tuple[Step, Move]]:
 def due(agenda: Agenda) -> float | None:
     """When a worker can next move the run; None if only a person or its caller can."""
     state = agenda.state
-    if state.finished and not (state.in_flight or agenda.current().remaining):
+    if state.finished and not (state.in_flight or state.blocked or agenda.current().remaining):
         return None
     if state.phase == "open" or state.in_flight or follow_up(agenda, state.at):
         return 0.0
-    return next_timer(agenda)
+    time = next_timer(agenda)
+    return 0.0 if time is None and state.blocked else time
 
 
 def next_timer(agenda: Agenda) -> float | None:
@@ -101,10 +103,18 @@ def next_timer(agenda: Agenda) -> float | None:
 def deadline_in_force(agenda: Agenda) -> float | None:
     state = agenda.state
     if state.phase == "waiting":
-        return state.waits_until
+        return state.scope.waits_until
     if state.deadline is None or state.stopped is not None or not state.start.atomic:
         return None
     return state.deadline if state.phase == "open" or agenda.current().remaining else None
+
+
+def past_deadline(agenda: Agenda, now: float) -> ev.Event | None:
+    """Returns the event that ends a run whose deadline has passed, if it has."""
+    deadline = deadline_in_force(agenda)
+    if deadline is None or now < deadline:
+        return None
+    return ev.TurnedBack(at=now, reason="its deadline passed") if agenda.state.start.atomic else ev.Exited(at=now)
 
 
 def follow_up(agenda: Agenda, now: float) -> ev.Event | None:
@@ -112,16 +122,15 @@ def follow_up(agenda: Agenda, now: float) -> ev.Event | None:
     state = agenda.state
     if state.phase == "open":
         return None
-    deadline = deadline_in_force(agenda)
-    if deadline is not None and now >= deadline:
-        return ev.TurnedBack(at=now, reason="its deadline passed") if state.start.atomic else ev.Exited(at=now)
+    if ending := past_deadline(agenda, now):
+        return ending
     if step := agenda.current().first(now):
         move = agenda.moving[step.name]
         return None if move.what == "attempt" else event_without_call(step, move, now)
     if agenda.moving:
         return None
     if state.phase == "waiting":
-        nothing_awaited = not (state.start.atomic or state.suspended or agenda.timed or agenda.paused)
+        nothing_awaited = not (state.start.atomic or state.scope.suspended or agenda.timed or agenda.paused)
         return ev.Exited(at=now) if nothing_awaited else None
     if state.phase == "ended" and state.stopped is None:
         return _scope_verdict(agenda, now)
@@ -134,7 +143,7 @@ def _scope_verdict(agenda: Agenda, now: float) -> ev.Event | None:
     if state.in_doubt:
         return None
     if state.start.atomic and state.pivot is None:
-        for step in state.open_failures():
+        for step in state.scope.open_failures():
             if step.on_failure != "ask":
                 return stop_for(step, now)
     return None if agenda.stuck or agenda.timed else ev.Committed(at=now)
@@ -142,7 +151,7 @@ def _scope_verdict(agenda: Agenda, now: float) -> ev.Event | None:
 
 def exit_events(state: RunState, now: float, ttl: float, *, suspended: bool, error: str | None) -> list[ev.Event]:
     """Leaving a scope: it waits if a call awaits a person or a framework, else an error turns it back."""
-    unmade = (step.action for equals in state.unfinished.values() for step in equals.values())
+    unmade = (step.action for step in state.scope.unfinished_calls())
     if suspended or any(
         call.paused or (call.approval and not call.attempts) or call.awaits_approval for call in unmade
     ):

@@ -1,16 +1,12 @@
 """One declared call, an action or a compensation: its function, its hooks, and how it is retried."""
 
-import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from amends.core.rules import CallRules
+from amends.core.rules import DEFAULT_ATTEMPTS, DEFAULT_SETTLE, DEFAULT_TIMEOUT, CallRules, backoff
 from amends.definition.function import Function
 from amends.definition.options import seconds
 from amends.errors import DefinitionError
-
-DEFAULT_TIMEOUT = 30.0
-DEFAULT_ATTEMPTS = 6
 
 
 class Call:
@@ -48,7 +44,8 @@ class Call:
     def rules(self, *more_hooks: str, **more: Any) -> CallRules:
         return CallRules(
             timeout=self.timeout,
-            settle=5.0 if self.settle is None else self.settle,
+            settle=DEFAULT_SETTLE if self.settle is None else self.settle,
+            lands_until_deadline=self.settle is None,
             idempotent=self.idempotent,
             key_lifetime=self.key_lifetime,
             approval=self.always_asks,
@@ -68,11 +65,3 @@ class Call:
         recorded.attempt_number, recorded.start_time, recorded.outcome_timestamp = tries, 0.0, elapsed
         recorded.upcoming_sleep = wait = max(0.0, float(self.retry.wait(recorded)))
         return None if self.retry.stop(recorded) else wait
-
-
-def backoff(key: str, tries: int, most: int = DEFAULT_ATTEMPTS) -> float | None:
-    """Doubles from 0.25 s up to a minute. The jitter comes from the key, so that a schedule can be replayed."""
-    if tries >= most:
-        return None
-    jitter = hashlib.sha256(f"{key}:{tries}".encode()).digest()[0] / 1024
-    return min(60.0, 0.25 * 2.0 ** min(tries - 1, 8)) * (1 + jitter)

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from amends.core.matching import call_id
+from amends.core.scope import call_id
 from amends.definition.generators import GeneratorAwareVar
 from amends.definition.values import untyped
 from amends.errors import NestedCall, NoActiveRun

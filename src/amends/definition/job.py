@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from amends.core.events import Ending, Fault
+from amends.core.rules import DEFAULT_TIMEOUT, backoff
 from amends.definition.bindings import Bindings, View
-from amends.definition.call import DEFAULT_TIMEOUT
 from amends.definition.context import Current, place
 from amends.definition.faults import fault, stated_ending, unchain
 from amends.definition.function import is_async
 from amends.definition.options import one_of
 from amends.engine.requests import Invoke, Reply
-from amends.errors import DefinitionError
+from amends.errors import DefinitionError, Transient
 
 Caller = Callable[[Callable[[], Any], bool], Awaitable[Any]]  # (the bound function, whether it is async)
 
@@ -91,6 +91,11 @@ class ObserverJob(Job):
         self.is_part_of_step = request.hook == "policy"  # the others only watch or answer, and may run a saga
         if request.hook == "approver":
             self.timeout = None  # it may be a person at a prompt
+
+    def delay(self, error: BaseException | None) -> float | None:
+        """A policy that raises `Transient` is asked again, on the default schedule."""
+        delay = backoff(self.request.key, self.request.tries + 1)
+        return max(delay, error.retry_after or 0.0) if delay and isinstance(error, Transient) else None
 
     async def serve(self) -> Reply:
         hook = self.request.hook

@@ -7,10 +7,9 @@ from typing import Any, get_args
 from uuid import UUID
 
 from amends.core.events import Ending, Fault
-from amends.core.rules import Choice
+from amends.core.rules import Choice, backoff
 from amends.core.values import plain
 from amends.definition.bindings import Bindings, View
-from amends.definition.call import backoff
 from amends.definition.evidence import leaves_doubt, may_pass
 from amends.definition.faults import stated_ending, storable, unchain
 from amends.definition.filling import FillingJob

@@ -4,8 +4,9 @@ from collections.abc import Container
 from functools import partial
 
 from amends.core import events as ev
+from amends.core.attempts import Attempt
 from amends.core.call import CallState
-from amends.core.rules import REASK_AFTER, Kind
+from amends.core.rules import DEFAULT_SETTLE, REASK_AFTER, Kind, backoff
 from amends.core.step import Step
 from amends.engine.gates import Gates, Shut
 from amends.engine.hooks import ask, invocation
@@ -14,18 +15,21 @@ from amends.engine.run import Run
 
 _WITHDRAWN = Reply("withdrawn", delay=0.0)
 _INTERRUPTED = ev.Fault(message="it was interrupted")
+_LONGEST_DELAY = DEFAULT_SETTLE / 2  # A call that begins more seconds than this after its intent gets a new deadline.
+_MOST_DOUBLINGS = 6  # The wait between lookups of a request that may still land grows to 8 s, so it parks no run.
 
 
 def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
+    """Judges the preconditions, makes the intent durable, makes the call, and records how it ended."""
     gates = Gates(run, step, call)
     try:
         yield from gates.until_approval()
-        if call.rules.hooks or run.settings.has_policy:
-            yield from gates.after_approval()
+        yield from gates.after_approval()
     except Shut:
         return
+    finally:
+        gates.release_target()  # The intent follows at once, and holds the target from there on.
     assert run.worker is not None
-    timeout = call.rules.timeout
     intent = ev.Intent(
         at=run.now,
         step=step.name,
@@ -33,51 +37,63 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
         attempt=step.serial + 1,
         key=gates.key,
         worker=run.worker,
-        deadline=None if timeout is None else run.now + run.settings.queueing + timeout,
+        deadline=_deadline(run, call),
         arguments=gates.new_arguments,
         snapshot=gates.snapshot,
+        target=None if gates.target == step.target else gates.target,
         cost=gates.cost,
     )
     run.emit(intent)
     rebases = run.rebases
-    request = invocation(run, step, call, "attempt")
-    request.late = land = partial(_land, run, intent, call.rules.settle, step.rules.read_only)
+    request = invocation(run, step, step.call(call.kind), "attempt")
+    request.late = record = partial(_record, run, intent, step.rules.read_only)
     try:
         yield from run.commit()
-        if run.now - intent.at > run.settings.lease / 2:
-            yield Commit(verify=True)  # we were held up, perhaps for long enough to lose the run
+        if run.now - intent.at > min(_LONGEST_DELAY, run.settings.lease / 2) and _own_attempt(run, intent):
+            # This write also proves that we have not lost the run while we were held up.
+            deadline = _deadline(run, call)
+            delayed = ev.Delayed(at=run.now, step=step.name, kind=call.kind, attempt=intent.attempt, deadline=deadline)
+            run.emit(delayed, fact=True)
+            yield Commit()
         run.check()
     except BaseException:
-        if run.rebases == rebases or _is_durable(run, intent):
-            land(_WITHDRAWN)
+        if _own_attempt(run, intent):
+            record(_WITHDRAWN)
         raise
-    if run.rebases != rebases and not _is_durable(run, intent):
+    if run.rebases != rebases and not _own_attempt(run, intent):
         return
     try:
         reply: Reply = yield request
     except BaseException:
         if _is_running(run, intent):
             if (intent.step, intent.kind) not in run.detached:
-                land(Reply("unknown", error=_INTERRUPTED, delay=0.0))
-            elif intent.kind == "action":  # a compensation is shielded, and has until its own deadline
-                land(Reply("overdue", error=_INTERRUPTED))
+                record(Reply("unknown", error=_INTERRUPTED, delay=0.0))
+            elif intent.kind == "action":  # A compensation is shielded, and has until its own deadline.
+                record(Reply("overdue", error=_INTERRUPTED))
         raise
     if reply.ending != "overdue" or _is_running(run, intent):
-        land(reply)
+        record(reply)
+
+
+def _deadline(run: Run, call: CallState) -> float | None:
+    timeout = call.rules.timeout
+    return None if timeout is None else run.now + run.settings.queueing + timeout
 
 
 def _is_running(run: Run, intent: ev.Intent) -> bool:
+    running = run.state.in_flight.get((intent.step, intent.kind))
+    return running is not None and (running.number, running.worker) == (intent.attempt, intent.worker)
+
+
+def _own_attempt(run: Run, intent: ev.Intent) -> bool:
+    """Whether the run still has this intent after any rebase, even if a new owner has given it up for lost."""
     step = run.state.steps.get(intent.step)
-    return step is not None and step.call(intent.kind).running == intent
+    found = step and step.find_attempt(intent.attempt)
+    return bool(found and found[1].worker == intent.worker)
 
 
-def _is_durable(run: Run, intent: ev.Intent) -> bool:
-    """After a rebase: the store has this intent, whether or not a new owner has given it up for lost."""
-    step = run.state.steps.get(intent.step)
-    return step is not None and step.call(intent.kind).intents.get(intent.attempt) == intent.worker
-
-
-def _land(run: Run, intent: ev.Intent, settle: float, read_only: bool, reply: Reply) -> None:
+def _record(run: Run, intent: ev.Intent, read_only: bool, reply: Reply) -> None:
+    """Emits an attempt's outcome. A read has no effect to be in doubt about, so it fails or is made again."""
     ending, delay = reply.ending, reply.delay
     assert ending != "absent"
     if read_only:
@@ -98,65 +114,59 @@ def _land(run: Run, intent: ev.Intent, settle: float, read_only: bool, reply: Re
         result=reply.value,
         unstored=reply.unstored,
         external_id=reply.external_id,
+        after=reply.after,
         error=reply.error,
         retry_at=None if delay is None else run.now + delay,
-        settles_at=run.now + settle if ending in ("unknown", "overdue") else None,
     )
     run.emit(outcome, fact=True)
 
 
-def await_detached(run: Run, step: Step, call: CallState) -> Procedure[None]:
-    """Waits for an attempt that outlived the procedure that began it."""
-    intent = call.running
-    assert intent is not None
-    if intent.deadline is None or run.now < intent.deadline:
-        yield from run.wait(intent.deadline)
-    else:
-        _land(run, intent, call.rules.settle, False, Reply("overdue", error=ev.Fault(message="it timed out")))
+def await_detached(run: Run, step: Step, kind: Kind, running: Attempt) -> Procedure[None]:
+    """Waits for an attempt that outlived the procedure that began it, and at its deadline says that it is overdue."""
+    if running.deadline is None or run.now < running.deadline:
+        yield from run.wait(running.deadline)
+        return
+    error = ev.Fault(message="it timed out")
+    overdue = ev.Outcome(at=run.now, step=step.name, kind=kind, attempt=running.number, outcome="overdue", error=error)
+    run.emit(overdue, fact=True)
 
 
 def give_up_for_lost(run: Run, name: str, kind: Kind, dead: Container[str] = ()) -> Procedure[None]:
     """Records that nobody here will hear how an attempt ended. `dead` are the workers known to have stopped."""
-    step = run.state.steps[name]
-    call = step.call(kind)
-    intent = call.running
-    assert intent is not None
+    step, lost = run.state.steps[name], run.state.in_flight[name, kind]
     if step.rules.read_only:
-        _land(run, intent, 0, True, _WITHDRAWN)
+        run.emit(ev.Outcome(at=run.now, step=name, attempt=lost.number, outcome="withdrawn", retry_at=run.now))
         return
-    delay = (yield from ask(run, step, invocation(run, step, call, "backoff"))).delay
-    may_be_alive = intent.worker not in dead and intent.worker != run.worker
-    ends_by = max(run.now, intent.deadline or 0.0) if may_be_alive else run.now
+    delay = (yield from ask(run, step, invocation(run, step, step.call(kind), "backoff"))).delay
+    may_be_alive = lost.worker not in dead and lost.worker != run.worker
+    ends_by = max(run.now, lost.deadline or 0.0) if may_be_alive else run.now
+    retry_at = None if delay is None else max(run.now + delay, ends_by)
     run.emit(
-        ev.Outcome(
-            at=run.now,
-            step=name,
-            kind=kind,
-            attempt=intent.attempt,
-            outcome="unknown",
-            error=ev.Fault(message="its process stopped before the outcome was recorded"),
-            retry_at=None if delay is None else max(run.now + delay, ends_by),
-            settles_at=ends_by + call.rules.settle,
+        ev.OwnerLost(
+            at=run.now, step=name, kind=kind, attempt=lost.number, may_be_alive=may_be_alive, retry_at=retry_at
         )
     )
 
 
 def look_up(run: Run, step: Step, call: CallState) -> Procedure[None]:
     """Asks the service what became of an unknown call. "No trace" counts only once nothing can still land."""
-    counts = run.now >= call.settles_at and call.running is None
+    asked_at, lands_by = run.now, call.lands_by
     request = invocation(run, step, call, "lookup")
-    request.tries = call.lookups
+    request.tries = sum(each.answer == "none" for each in call.lookups)
     reply = yield from ask(run, step, request)
     looked_up = partial(ev.LookedUp, at=run.now, step=step.name, kind=call.kind)
     if reply.ending == "succeeded":
         if call.kind == "action":
             run.replies[step.name] = reply
-        run.emit(looked_up(answer="found", result=reply.value, unstored=reply.unstored, external_id=reply.external_id))
+        found = {"result": reply.value, "unstored": reply.unstored, "external_id": reply.external_id}
+        run.emit(looked_up(answer="found", after=reply.after, **found))
     elif reply.ending != "absent":
         again_at = None if reply.delay is None or call.unanswered else run.now + reply.delay
         run.emit(looked_up(answer="none", error=reply.error, again_at=again_at))
-    elif counts:
-        run.emit(looked_up(answer="absent"))
+    elif asked_at >= lands_by:
+        run.emit(looked_up(answer="absent" if call.running is None else "early"))
+    elif asked_at < call.in_flight_until:
+        delay = backoff(request.key, min(len(call.lookups) + 1, _MOST_DOUBLINGS), _MOST_DOUBLINGS + 1) or 0.0
+        run.emit(looked_up(answer="early", again_at=min(run.now + delay, lands_by)))
     else:
-        outlasted = call.running is not None and run.now >= call.settles_at
-        run.emit(looked_up(answer="early", again_at=None if outlasted else call.settles_at))
+        run.emit(looked_up(answer="early", again_at=lands_by))

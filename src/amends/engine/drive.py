@@ -7,7 +7,7 @@ from inspect import GEN_CREATED, getgeneratorstate
 from amends.core import events as ev
 from amends.core.agenda import Agenda, Level
 from amends.core.moves import Move, event_without_call, next_move
-from amends.core.rules import PATIENCE
+from amends.core.rules import DEFAULT_SETTLE, PATIENCE
 from amends.core.step import Step
 from amends.core.verdicts import (
     deadline_in_force,
@@ -23,7 +23,6 @@ from amends.engine.run import Run
 
 MAX_PARALLEL = 64
 _MOST_INLINE_APPROVALS = 5  # a fee that rises with every look would otherwise be asked about for ever
-_STILL_RUNNING = ev.Fault(message="it is still running")
 
 
 def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> Procedure[None]:
@@ -34,8 +33,13 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
     while True:
         run.check()
         run.emit_follow_ups()
-        step = run.agenda.current().first(run.now, run.busy)
-        if step is not None and (move := run.agenda.moving[step.name]).at - run.now <= patience:
+        step = _first_worth_waiting_for(run)
+        if step is not None and _is_near(move := run.agenda.moving[step.name], run.now, patience):
+            if run.obstacle is not None and (reason := run.obstacle(step, move.kind)):
+                if not run.busy:
+                    return (yield from block(run, reason))
+                yield from run.wait()
+                continue
             if not run.state.start.parallel:
                 yield from make_move(run, step, move)
                 continue
@@ -61,6 +65,27 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
                 return
 
 
+def _first_worth_waiting_for(run: Run) -> Step | None:
+    """Returns the step to move next. A cancelled caller leaves a request that may still land to recovery."""
+    agenda, passed_over = run.agenda.current(), set[str]()
+    while step := agenda.first(run.now, passed_over.union(run.busy) if passed_over else run.busy):
+        if not _outlasts_caller(run, agenda.moving[step.name]):
+            break
+        passed_over.add(step.name)
+    for name in passed_over:
+        agenda.offer(name)
+    return step
+
+
+def _outlasts_caller(run: Run, move: Move) -> bool:
+    return bool(move.in_flight_until) and move.at > max(run.now, run.caller_leaves_at)
+
+
+def _is_near(move: Move, now: float, patience: float) -> bool:
+    """Whether a move is worth waiting for. With any patience, waiting for a request to land is."""
+    return move.at - (max(now, move.in_flight_until) if patience else now) <= patience
+
+
 def make_move(run: Run, step: Step, move: Move) -> Procedure[None]:
     call = step.call(move.kind)
     try:
@@ -69,8 +94,8 @@ def make_move(run: Run, step: Step, move: Move) -> Procedure[None]:
             yield from run.wait(min(move.at, deadline or move.at))
         elif move.what == "attempt":
             yield from attempt(run, step, call)
-            if run.settings.has_approver and call.approval is not None:
-                yield from ask_approver(run, call.approval)
+            if run.settings.has_approver and (request := step.call(move.kind).approval):
+                yield from ask_approver(run, request)
         elif move.what == "lookup":
             yield from look_up(run, step, call)
         elif move.what == "choose":
@@ -78,14 +103,14 @@ def make_move(run: Run, step: Step, move: Move) -> Procedure[None]:
             run.emit(ev.Chose(at=run.now, step=step.name, choice=reply.value or "ask"))  # a broken hook asks a person
         elif event := event_without_call(step, move, run.now):
             run.emit(event)
-        elif (step.name, move.kind) not in run.detached:
+        elif call.running is None or (step.name, move.kind) not in run.detached:
             yield from give_up_for_lost(run, step.name, move.kind)
         elif move.what == "running":
-            yield from await_detached(run, step, call)
-        elif run.now < call.settles_at:
-            yield from run.wait(call.settles_at)
+            yield from await_detached(run, step, move.kind, call.running)
+        elif run.now < (settled_at := call.running.ended + call.rules.settle):
+            yield from run.wait(settled_at)
         else:
-            run.emit(ev.Refused(at=run.now, step=step.name, kind=move.kind, reason="overdue", error=_STILL_RUNNING))
+            run.emit(ev.StoppedWaiting(at=run.now, step=step.name, kind=move.kind))
     except Stale:
         return
 
@@ -93,11 +118,11 @@ def make_move(run: Run, step: Step, move: Move) -> Procedure[None]:
 def can_move_soon(move: Move, now: float) -> bool:
     if move.what == "approval":
         return move.at <= now
-    return move.what not in ("done", "held", "paused", "stuck") and move.at - now <= PATIENCE
+    return move.what not in ("done", "held", "paused", "stuck") and _is_near(move, now, PATIENCE)
 
 
 def _spawn(run: Run, name: str, move: Move, level: Level) -> Procedure[None]:
-    beside = _work_beside(run, name, move)
+    beside = _work_beside(run, name, move, run.rebases)
     try:
         run.busy[name] = level
         yield Spawn(beside)
@@ -109,11 +134,12 @@ def _spawn(run: Run, name: str, move: Move, level: Level) -> Procedure[None]:
         raise
 
 
-def _work_beside(run: Run, name: str, first: Move) -> Procedure[None]:
+def _work_beside(run: Run, name: str, first: Move, rebases: int) -> Procedure[None]:
+    """Moves one step beside the others. A rebase can take back what gave the step its turn, so it ends this."""
     try:
         while can_move_soon(move := next_move(run.state, run.state.steps[name]), run.now) and move.kind == first.kind:
             run.check()
-            if name not in run.agenda.current().moving:
+            if run.rebases != rebases or name not in run.agenda.current().moving or _outlasts_caller(run, move):
                 break
             yield from make_move(run, run.state.steps[name], move)
     except BaseException as error:
@@ -194,8 +220,14 @@ def take_over(run: Run, dead: Container[str]) -> Procedure[None]:
             yield from give_up_for_lost(run, *lost[0], dead)
 
 
+def cancel(run: Run, reason: str) -> None:
+    """Turns a run back for a caller that was cancelled, who waits only a little for requests that may still land."""
+    run.caller_leaves_at = run.now + DEFAULT_SETTLE
+    cut_off(run, reason)
+
+
 def cut_off(run: Run, reason: str) -> None:
-    """The caller was cancelled, or has died."""
+    """Records that the run's caller was cancelled, or has died."""
     for event in events_when_cut_off(run.state, run.now, run.settings.approval_ttl, reason):
         run.emit(event, fact=True)
 

@@ -7,29 +7,34 @@ from amends.core import conflicts
 from amends.core import events as ev
 from amends.core.call import CallState
 from amends.core.decisions import approval_id
+from amends.core.moves import key_may_be_forgotten
+from amends.core.rules import PATIENCE
+from amends.core.scope import makes_good
 from amends.core.step import Step
-from amends.core.verdicts import deadline_in_force
+from amends.core.verdicts import past_deadline
 from amends.engine.hooks import Stale, ask, invocation
 from amends.engine.requests import Hook, Procedure, Reply
 from amends.engine.run import Run
 from amends.errors import KeyReused
 
-# Reads that may fail for a passing reason. Any other hook that raises refuses the call.
-_RETRIED = ("snapshot", "reread", "cost")
+# These reads are asked again after any error but `Failed`. Other hooks are asked again only after `Transient`.
+_READS = ("snapshot", "reread", "cost")
 
 
 class Shut(Exception):
-    """A gate has recorded why the attempt is not made now."""
+    """A precondition has recorded why the attempt is not made now."""
 
 
 class Gates:
-    snapshot: Any = None
+    """Judges one attempt's preconditions, and gathers what its intent needs: arguments, key, target and snapshot."""
+
+    snapshot: ev.Reading | None = None
     cost: str | None = None
+    _holds_target = False
 
     def __init__(self, run: Run, step: Step, call: CallState) -> None:
         self.run, self.step, self.call = run, step, call
-        self.arguments = step.arguments
-        self.key = call.key or ""
+        self.arguments, self.target, self.key = step.arguments, step.target, call.key or ""
 
     @property
     def new_arguments(self) -> dict[str, Any] | None:
@@ -37,6 +42,7 @@ class Gates:
         return None if self.arguments is self.step.arguments else self.arguments
 
     def until_approval(self) -> Procedure[None]:
+        """Works out what the call is, and asks for its approval if it needs one."""
         run, step, call = self.run, self.step, self.call
         hooks = call.rules.hooks
         self._check_standing()
@@ -44,13 +50,11 @@ class Gates:
             self.arguments = (yield from self._ask("arguments", self._sources())).value
         elif self.arguments is None:
             self.arguments = {}
-        if not self.key:
-            if "idempotency_key" in hooks:
-                self.key = (yield from self._ask("idempotency_key")).value
-            else:
-                self.key = step.default_key(run.state.start.nonce, call.kind)
         if "idempotency_key" in hooks:
+            self.key = self.key or (yield from self._ask("idempotency_key")).value
             self._check_key_is_ours()
+        elif not self.key:
+            self.key = step.default_key(run.state.start.nonce, call.kind)
         self.cost = (yield from self._ask("cost")).value if "cost" in hooks else call.rules.cost
         wanted = call.rules.approval or (self.cost is not None and Decimal(self.cost) > run.settings.auto_approve_cost)
         if run.settings.has_policy:
@@ -64,49 +68,90 @@ class Gates:
             self._require_approval()
 
     def after_approval(self) -> Procedure[None]:
+        """Looks at the outside world, as late as can be."""
         call = self.call
         hooks = call.rules.hooks
-        if "snapshot" in hooks and not call.attempts:
-            self.snapshot = (yield from self._ask("snapshot")).value
-        if "reread" in hooks and not ("conflict" in call.forced and call.seen is None):
-            yield from self._reread()
+        if self.step.rules.orders_target:
+            yield from self._take_target()
+        elif not (hooks or self.run.settings.has_policy):
+            return
+        if "snapshot" in hooks and not call.in_doubt:  # An older one would undo what others did since it was taken.
+            self.snapshot = {"value": (yield from self._ask("snapshot")).value}
+        if not ("conflict" in call.forced and call.conflict is None):  # Forcing a refused write covers any change.
+            if "reread" in hooks:
+                yield from self._reread()
+            elif call.rules.guarded_by_snapshot:
+                yield from self._guard_with_snapshot()
         if "check" in hooks and "check" not in call.forced and not (yield from self._ask("check")).value:
             raise self._refuse("check", "its check said no")
-        self._check_standing()  # the hooks took time
+        self._check_standing()  # The hooks took time.
+
+    def release_target(self) -> None:
+        if self._holds_target:
+            self.run.targets_in_use.discard(self.target)
+            self.run.touch()
+
+    def _take_target(self) -> Procedure[None]:
+        """Waits until no other call of the run can change the target, and keeps it so until the intent."""
+        run, step, call = self.run, self.step, self.call
+        if call.kind == "action" and (self.target is None or (step.option and not call.history)):
+            self.target = (yield from self._ask("target")).value
+        if self.target is None:
+            return
+        state = run.state
+        others = [state.steps[name] for name, _ in state.in_flight] + list(state.unsettled.values())
+        calls = [
+            each for other in others if other is not step and other.target == self.target for each in other.calls()
+        ]
+        running = [each.running for each in calls if each.running is not None]
+        if self.target in run.targets_in_use or any(attempt.state == "running" for attempt in running):
+            yield from run.wait()
+            raise Stale
+        lands_by = max((each.lands_by for each in calls), default=0.0)
+        if run.now < lands_by:
+            in_flight_until = max(run.now, *(each.in_flight_until for each in calls))
+            if lands_by > min(in_flight_until + PATIENCE, run.caller_leaves_at):
+                raise self._postpone("an earlier call on its target may still land", lands_by)
+            yield from run.wait(lands_by)
+            raise Stale
+        if running:
+            raise self._refuse("unsettled", "an earlier call on its target is overdue, and still running")
+        run.targets_in_use.add(self.target)
+        self._holds_target = True
 
     def _check_standing(self) -> None:
+        """Judges what needs no user code, and so can change with time alone."""
         run, step, call = self.run, self.step, self.call
         rules, now = call.rules, run.now
         if call.approval is not None and now >= call.approval.expires_at:
             raise self._refuse("expired", "the approval expired before it was used")
-        if call.doubts and rules.key_lifetime is not None and now >= (call.started_at or 0) + rules.key_lifetime:
+        if rules.key_lifetime is not None and key_may_be_forgotten(call, now):
             raise self._refuse("key_forgotten", "the service may have forgotten its key, so a repeat is not safe")
         if call.kind == "action":
-            if run.state.deadline is not None and now >= run.state.deadline and deadline_in_force(run.agenda):
-                run.emit(ev.TurnedBack(at=now, reason="its deadline passed"))
+            if run.state.deadline is not None and (ending := past_deadline(run.agenda, now)):
+                run.emit(ending)
                 raise Shut
-            if step.rules.pivot and step.fingerprint and not step.deferred:
+            if step.rules.pivot and step.on_demand:
                 self._check_scope_can_pivot()
             return
-        if rules.needs_result and step.action.unstored and step.name not in run.remembered:
-            raise self._refuse(
-                "result_lost", f"it needs the step's result, which is not stored: {step.action.unstored}"
-            )
-        if "snapshot" in step.action.rules.hooks and not step.action.intents:
+        action = step.action
+        if rules.needs_result and action.unstored and step.name not in run.remembered:
+            raise self._refuse("result_lost", f"it needs the step's result, which is not stored: {action.unstored}")
+        if "snapshot" in action.rules.hooks and action.started_at is None:
             raise self._refuse("result_lost", "the step was done by hand, so no snapshot was taken to go back to")
-        acted_at = step.action.finished_at or step.action.started_at or now
+        acted_at = action.finished_at or action.started_at or now
         if rules.window is not None and now > acted_at + rules.window and "window" not in call.forced:
             raise self._refuse("window", f"its window of {rules.window:g} s has closed")
 
     def _check_scope_can_pivot(self) -> None:
         state, step = self.run.state, self.step
         if state.in_flight and any(name in self.run.busy for name, _ in state.in_flight):
-            raise Stale  # another call began meanwhile; wait for it
+            raise Stale  # Another call began meanwhile, so the pivot waits for it.
         for other in state.in_doubt.values():
             if other is not step:
                 raise self._refuse("unsettled", f"it cannot be undone, and the outcome of {other.name} is unknown")
-        for other in state.open_failures() if state.start.atomic else ():
-            if other.fingerprint != step.fingerprint and other.action.refusal != "unsettled":
+        for other in state.scope.open_failures() if state.start.atomic else ():
+            if other.action.refusal != "unsettled" and not makes_good(step, other):
                 raise self._refuse("unsettled", f"it cannot be undone, and {other.name} has failed; redo that first")
 
     def _check_key_is_ours(self) -> None:
@@ -146,11 +191,18 @@ class Gates:
         known = conflicts.evidence(step)
         (found, version), versions = (yield from self._ask("reread", known)).value
         if not conflicts.unchanged(step, (found, version), list(zip(known, versions, strict=True))):
-            if self.call.doubts:
-                message = "its target has changed, perhaps by the attempt whose reply was lost"
-                raise self._refuse("conflict", message, seen=[found])
-            changes = tuple(conflicts.diff(step.action.result, found))
-            raise self._refuse("conflict", "someone else has changed its target", seen=[found], diff=changes)
+            raise self._conflict(found, conflicts.diff(step.action.result, found))
+
+    def _guard_with_snapshot(self) -> Procedure[None]:
+        """Reads the target with the snapshot hook, if the step was seen to succeed and so has a reading to compare."""
+        effect = self.step.action.effect
+        if effect is None or effect.after is None:
+            return
+        reply = yield from self._ask("guard")
+        if not conflicts.snapshot_is_safe_to_restore(self.step, reading := reply.value):
+            if "error" in reading and reply.delay is not None:  # The target may be gone, or only out of reach.
+                raise self._postpone(f"its snapshot failed: {reading['error']}", self.run.now + reply.delay)
+            raise self._conflict(reading, conflicts.diff(effect.after.get("value"), reading.get("value")))
 
     def _sources(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What a step's parameters are filled from: input fields, and the results of the steps that it uses."""
@@ -169,37 +221,42 @@ class Gates:
         return self.step.compensation_arguments() if self.call.kind == "compensation" else self.arguments or {}
 
     def _ask(self, hook: Hook, subject: Any = None) -> Procedure[Reply]:
-        run, step = self.run, self.step
+        run, step, kind = self.run, self.step, self.call.kind
         request = invocation(run, step, self.call, hook, subject, self.key)
         request.arguments, request.attempt = self.arguments, request.attempt + 1
         if self.snapshot is not None:
-            request.snapshot = self.snapshot
+            request.snapshot = self.snapshot["value"]
         reply = yield from ask(run, step, request)
         if reply.ending == "succeeded":
             return reply
         error = reply.error or ev.Fault(message="it did not answer")
-        if self.call.kind == "action":
+        if kind == "action":
             run.replies[step.name] = reply
-        if reply.ending == "paused" and self.call.kind == "action":
-            raise self._refuse("paused", error.message)
-        retried = hook in _RETRIED and reply.ending != "failed" and reply.delay is not None
-        raise self._refuse(
-            "check" if hook == "check" else "denied" if hook in ("policy", "approval") else "hook",
-            f"its {hook} failed: {error.message}",
-            traceback=error.traceback,
-            retry_at=run.now + (reply.delay or 0) if retried else None,
-        )
+        if reply.ending == "paused" and kind == "action":
+            raise self._hold_back(ev.HookPaused, error.message)
+        message = f"its {hook} failed: {error.message}"
+        if reply.delay is not None and (reply.ending == "transient" or (hook in _READS and reply.ending != "failed")):
+            raise self._postpone(message, run.now + reply.delay, error.traceback)
+        reason: ev.Precondition = "check" if hook == "check" else "denied" if hook in ("policy", "approval") else "hook"
+        raise self._hold_back(ev.Refused, message, error.traceback, reason=reason)
 
-    def _refuse(self, reason: ev.Refusal, message: str, traceback: str | None = None, **details: Any) -> Shut:
-        self.run.emit(
-            ev.Refused(
-                at=self.run.now,
-                step=self.step.name,
-                kind=self.call.kind,
-                reason=reason,
-                error=ev.Fault(message=message, traceback=traceback),
-                arguments=self.new_arguments,
-                **details,
+    def _refuse(self, reason: ev.Precondition, message: str) -> Shut:
+        return self._hold_back(ev.Refused, message, reason=reason)
+
+    def _postpone(self, message: str, until: float, traceback: str | None = None) -> Shut:
+        return self._hold_back(ev.Postponed, message, traceback, retry_at=until)
+
+    def _conflict(self, found: Any, changes: tuple[ev.Change, ...]) -> Shut:
+        if self.call.doubts:
+            message = "its target has changed, perhaps by the attempt whose reply was lost"
+            return self._hold_back(ev.ConflictFound, message, seen=[found])
+        return self._hold_back(ev.ConflictFound, "someone else has changed its target", seen=[found], diff=changes)
+
+    def _hold_back(self, event: type[ev.NotAttempted], message: str, traceback: str | None = None, **more: Any) -> Shut:
+        run, error = self.run, ev.Fault(message=message, traceback=traceback)
+        run.emit(
+            event(
+                at=run.now, step=self.step.name, kind=self.call.kind, error=error, arguments=self.new_arguments, **more
             )
         )
         return Shut()

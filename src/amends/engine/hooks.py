@@ -8,7 +8,7 @@ from amends.engine.requests import Hook, Invoke, Procedure, Reply
 from amends.engine.run import Run
 
 # These may block, so what is already known is stored first.
-_BLOCKING = ("snapshot", "check", "reread", "lookup")
+_BLOCKING = ("snapshot", "check", "reread", "guard", "lookup")
 
 
 class Stale(Exception):

@@ -8,6 +8,7 @@ from amends.core import events as ev
 from amends.core.agenda import Agenda, Level
 from amends.core.rules import Kind
 from amends.core.state import RunState, fold
+from amends.core.step import Step
 from amends.core.verdicts import follow_up
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Wait
 
@@ -32,6 +33,8 @@ class Run:
     released = False
     rebases = 0
     changes = 0
+    caller_leaves_at = float("inf")  # A cancelled caller waits for no request to land after this time.
+    obstacle: Callable[[Step, Kind], str | None] | None = None  # It says why this process cannot make a call.
     remembered: Container[str] = ()  # steps whose unstorable result is still in memory
 
     def __init__(self, state: RunState, settings: Settings, now: float, worker: str | None = None) -> None:
@@ -45,6 +48,7 @@ class Run:
         self.unannounced: list[object] = []  # for `on_event`; the driver adds to it as events become durable
         self.busy: dict[str, Level] = {}  # steps that a procedure is working on
         self.detached: set[tuple[str, Kind]] = set()
+        self.targets_in_use: set[str | None] = set()  # A call on each of these is between its snapshot and intent.
         self.replies: dict[str, Reply] = {}  # how each action last ended here
         self.keys_taken: dict[tuple[str, str], str] = {}  # the run that holds each key which the store refused us
         self.asked: set[str] = set()  # approvals put to the inline approver

@@ -7,17 +7,16 @@ from amends.core import events as ev
 from amends.core.matching import Match, ToolCall, Visit, match
 from amends.core.moves import Move, next_move
 from amends.core.rules import MAX_STEPS
+from amends.core.scope import names_same_call
 from amends.core.state import RunState
 from amends.core.step import Step
-from amends.core.verdicts import exit_events, follow_up
+from amends.core.verdicts import exit_events, past_deadline
 from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify, take_over, unblock
 from amends.engine.gates import Gates, Shut
 from amends.engine.hooks import Stale
-from amends.engine.requests import Commit, Invoke, Procedure, Reply
+from amends.engine.requests import Commit, Hook, Invoke, Procedure, Reply
 from amends.engine.run import Run
 from amends.errors import InvalidInput, RunClosed
-
-_CANCELLED = ev.Fault(message="the call was cancelled")
 
 
 def begin(run: Run) -> Procedure[None]:
@@ -29,8 +28,7 @@ def come_back(run: Run, dead: Container[str], deadline: float | None) -> Procedu
     """Enters a scope again, unless it has waited past its deadline."""
     unblock(run)
     yield from take_over(run, dead)
-    overdue = run.state.phase == "waiting" and run.now >= (run.state.waits_until or 0.0)
-    if overdue and (ending := follow_up(run.agenda, run.now)):
+    if run.state.phase == "waiting" and (ending := past_deadline(run.agenda, run.now)):
         run.emit(ending, fact=True)
     run.emit(ev.Entered(at=run.now, deadline=deadline), fact=True)
     yield from begin(run)
@@ -47,6 +45,8 @@ def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], 
         name, works = found.step.name, not (found.ambiguous or found.step.deferred or run.released)
         if not found.ambiguous:
             matched(found.step)
+            if call.call_id is not None and not call.proposal:
+                visit.last_with_id[call.call_id] = found.step.index
             if visit.take_up(call.fingerprint, name) or (works and _needs_work(run, name)):
                 owed = name
         while True:  # a decision or a late outcome can arrive during any commit, and leave more to do or to store
@@ -85,34 +85,41 @@ def closed_because(run: Run) -> str | None:
     return "is past its deadline" if state.deadline is not None and run.now >= state.deadline else None
 
 
+def _describe(call: ToolCall, hook: Hook) -> Procedure[str]:
+    """Asks for the key or the target of a call that is no step yet."""
+    tool = call.rules.tool
+    reply: Reply = yield Invoke(hook, tool, tool, arguments=call.arguments)
+    if reply.ending != "succeeded":
+        cause = reply.error.message if reply.error else ""
+        raise InvalidInput(f"{tool} was not called: its {hook} failed: {cause}") from reply.exception
+    return str(reply.value)
+
+
 def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
-    tool, key = call.rules.tool, None
+    tool = call.rules.tool
     run.check()
-    if "idempotency_key" in call.rules.action.hooks:
-        reply: Reply = yield Invoke("idempotency_key", tool, tool, arguments=call.arguments)
-        if reply.ending != "succeeded":
-            cause = reply.error.message if reply.error else ""
-            raise InvalidInput(f"{tool} was not called: its idempotency_key failed: {cause}") from reply.exception
-        key = reply.value
+    key = (yield from _describe(call, "idempotency_key")) if "idempotency_key" in call.rules.action.hooks else None
+    target = None if call.rules.read_only else (yield from _describe(call, "target"))
     while (found := match(run.state, visit, call, key, run.busy)) and found.step.name in run.busy:
         yield from run.wait()
     state = run.state
     reason = closed_because(run)
     if reason and (found is None or found.ambiguous or state.stopped):
-        if state.phase == "open" and state.start.atomic and not state.stopped:
-            run.emit(ev.TurnedBack(at=run.now, reason="its deadline passed"), fact=True)
+        if state.phase == "open" and (ending := past_deadline(run.agenda, run.now)):
+            run.emit(ending, fact=True)
         raise _closed(call, f"run {run.id!r} {reason}")
     if found is not None:
+        action = found.step.action
+        lost_caller = action.verdict is None and action.refusal == "cancelled"
         new_id = call.call_id is not None and call.call_id not in found.step.call_ids
-        if not (found.ambiguous or run.released) and (new_id or found.step.action.paused or found.step.action.dropped):
+        if not (found.ambiguous or run.released) and (new_id or action.paused or lost_caller):
             run.emit(ev.Rejoined(at=run.now, step=found.step.name, call_id=call.call_id), fact=True)
         return found
     if len(state.steps) >= MAX_STEPS:
         raise InvalidInput(f"{tool} was not called: run {run.id!r} has reached the limit of {MAX_STEPS:,} steps")
-    earlier = state.calls_of.get(tool, 0)
+    earlier = state.scope.calls_of.get(tool, 0)
     added = ev.StepAdded(
         at=run.now,
-        type="step_added",
         step=f"{tool}#{earlier + 1}" if earlier else tool,
         tool=tool,
         rules=None if state.tools.get(tool) == call.rules else call.rules,
@@ -120,6 +127,7 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
         fingerprint=call.fingerprint,
         call_id=call.call_id,
         key=key,
+        target=target,
         deferred=call.deferred,
         code=call.code,
     )
@@ -150,7 +158,7 @@ def _work_on(run: Run, call: ToolCall, name: str) -> Procedure[None]:
     except BaseException:
         action = run.state.steps[name].action if name in run.state.steps else action
         if run.halt is None and action.verdict is None and not action.awaits_approval:
-            run.emit(ev.Refused(at=run.now, step=name, reason="cancelled", error=_CANCELLED), fact=True)
+            run.emit(ev.CallerLeft(at=run.now, step=name), fact=True)
         raise
     finally:
         del run.busy[name]
@@ -188,11 +196,11 @@ def _others_in_flight(run: Run, pivot: Step) -> bool:
 
 def refusals(state: RunState, now: float, call_id: str, reason: str) -> list[ev.Event]:
     """For a call that paused or needed approval, and that its framework will never make again."""
-    steps = (step for equals in state.unfinished.values() for step in equals.values())
     return [
         ev.Refused(at=now, step=step.name, reason="rejected", error=ev.Fault(message=reason))
-        for step in steps
-        if call_id in step.call_ids and (step.action.paused or (step.action.approval and not step.action.attempts))
+        for step in state.scope.unfinished_calls()
+        if any(names_same_call(call_id, id) for id in step.call_ids)
+        and (step.action.paused or (step.action.approval and not step.action.attempts))
     ]
 
 
@@ -207,7 +215,7 @@ def leave(run: Run, visit: Visit, error: str | None) -> Procedure[None]:
     run.check()
     if run.state.phase == "open":
         ttl = run.settings.approval_ttl
-        if run.state.unfinished:
+        if run.state.scope.unfinished:
             yield from run.commit(Commit(verify=True))  # an approval may have been refused from elsewhere
             run.check()
         for event in exit_events(run.state, run.now, ttl, suspended=visit.suspended, error=error):

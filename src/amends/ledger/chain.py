@@ -2,41 +2,12 @@
 
 import hashlib
 import hmac
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
+from collections.abc import Sequence
 
 from amends.core import events as ev
-from amends.core.rules import Rules
 from amends.errors import LedgerCorrupt, LedgerError
+from amends.ledger import records as text
 from amends.ledger.protocol import Record, Stored
-
-_WITH_RULES = (ev.Started, ev.StepAdded, ev.GatesAdded)
-_MOST_PLANS = 64
-
-
-@cache
-def _events() -> TypeAdapter[ev.Event]:
-    return TypeAdapter(ev.AnyEvent)
-
-
-_to_json: Callable[[Any], Callable[..., bytes]] = cache(lambda kind: TypeAdapter(kind).serializer.to_json)
-_plans: dict[int, tuple[object, bytes]] = {}  # by identity; each entry keeps its key's object alive
-
-
-def _with_rules(event: ev.Event) -> bytes:
-    """Rules leave their defaults out. A saga's are the same in all its runs, so they are written out once."""
-    if not isinstance(event, ev.Started) or event.steps is None:
-        return _to_json(type(event))(event, exclude_defaults=True, warnings="error")
-    steps = event.steps
-    if (plan := _plans.get(id(steps))) is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[id(steps)] = steps, _to_json(dict[str, Rules])(steps, exclude_defaults=True, warnings="error")
-    rest = _to_json(ev.Started)(event, exclude={"steps"}, exclude_none=True, warnings="error")
-    return b'%b,"steps":%b}' % (rest[:-1], plan[1])
 
 
 class Chain:
@@ -58,12 +29,9 @@ class Chain:
     def seal(self, previous: str, events: Sequence[ev.Event]) -> list[Record]:
         records = []
         for event in events:
-            if isinstance(event, _WITH_RULES):
-                body = _with_rules(event)
-            else:
-                body = _to_json(type(event))(event, exclude_none=True, warnings="error")
-            previous = self.link(previous, body)
-            records.append(Record(body.decode(), previous))
+            chained, values = text.encode(event)
+            previous = self.link(previous, chained)
+            records.append(Record((b"%b\n%b" % (chained, values) if values else chained).decode(), previous))
         return records
 
     def check(self, stored: Stored) -> None:
@@ -75,7 +43,8 @@ class Chain:
             raise LedgerCorrupt(f"{run} is not sealed with this audit_key: it was written without one, or rewritten")
         previous = summary.run_id
         for seq, (body, digest) in enumerate(records, 1):
-            if self.link(previous, body.encode()) != digest:
+            chained, _, values = body.encode().partition(b"\n")
+            if self.link(previous, chained) != digest or not text.values_fit(chained, values):
                 or_key = ", or the audit_key is wrong" if self._key and seq == 1 else ""
                 raise LedgerCorrupt(
                     f"{run} fails its hash chain at event {seq}: it was edited, dropped or moved{or_key}"
@@ -88,11 +57,9 @@ class Chain:
         self.check(stored)
         run = f"run {stored.summary.run_id!r}"
         try:
-            events = [_events().validate_json(record.body) for record in stored.records]
-        except ValidationError as error:
-            raise LedgerError(f"{run} has an event that this release cannot read; upgrade amends") from error
+            events = text.decode(record.body.encode() for record in stored.records)
+        except text.UnknownEvent as error:
+            raise LedgerError(f"{run} has an event that this release cannot read ({error}); upgrade amends") from error
         if not isinstance(events[0], ev.Started):
             raise LedgerCorrupt(f"{run} does not begin with its start")
-        if events[0].format > ev.FORMAT_VERSION:
-            raise LedgerError(f"{run} is in format {events[0].format}, newer than this release reads; upgrade amends")
         return events

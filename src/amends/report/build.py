@@ -4,7 +4,7 @@ from typing import Any
 
 from amends.core.agenda import Agenda
 from amends.core.call import CallState
-from amends.core.decisions import why_no_undo
+from amends.core.decisions import correctable_results, why_no_undo
 from amends.core.moves import DONE, Move
 from amends.core.state import RunState
 from amends.core.step import Step
@@ -24,6 +24,8 @@ def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle
         steps[name] = fields = _step(state, step, moves[name], waits=name in agenda.timed)
         if heading := _heading(state, step, fields):
             lists.setdefault(heading, []).append(name)
+    for name in correctable_results(agenda):
+        steps[name]["correctable"] = True
     if "corrected" in lists:
         lists["incidents"] = [f"{name} could not be undone, and was corrected" for name in lists["corrected"]]
     unfinished = reached not in FINAL
@@ -52,7 +54,7 @@ def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle
 
 
 def _step(state: RunState, step: Step, move: Move, waits: bool) -> dict[str, Any]:
-    action, undoing = step.action, step.compensation
+    action, undoing = step.action, _compensation_in_play(state, step)
     fields: dict[str, Any] = {
         "name": step.name,
         "tool": step.rules.tool,
@@ -67,9 +69,10 @@ def _step(state: RunState, step: Step, move: Move, waits: bool) -> dict[str, Any
         "finished_at": action.finished_at,
         "attempts": action.attempts,
         "approver": action.approver,
+        "made_good_by": step.made_good_by,
     }
     error = action.error
-    if undoing is not None and (undoing.attempts or action.may_have_effect):
+    if undoing is not None:
         error = error or undoing.error
         fields |= {
             "compensation": _compensation_status(undoing, waits),
@@ -80,12 +83,22 @@ def _step(state: RunState, step: Step, move: Move, waits: bool) -> dict[str, Any
             "compensated_at": undoing.finished_at if undoing.verdict == "succeeded" else None,
             "approver": undoing.approver or action.approver,
             "cost": undoing.cost,
-            "diff": undoing.diff,
+            "diff": undoing.conflict.diff if undoing.conflict and undoing.refusal == "conflict" else None,
         }
     if error is not None:
         fields["error"] = f"{error.message}\n\n{error.traceback}" if error.traceback else error.message
         fields["message"] = error.message
     return fields
+
+
+def _compensation_in_play(state: RunState, step: Step) -> CallState | None:
+    """Returns the step's compensation if it is owed, or has been attempted."""
+    action, undoing = step.action, step.compensation
+    if undoing is not None:
+        return undoing if undoing.attempts or action.may_have_effect else None
+    in_case = action.in_doubt and action.running is None and step.rules.on_unknown == "compensate"
+    is_owed = state.goes_back(step) and step.rules.compensation and (action.effect or in_case) and not action.left
+    return step.call("compensation") if is_owed else None
 
 
 def _action_status(state: RunState, step: Step, move: Move, waits: bool) -> StepStatus:
@@ -94,7 +107,7 @@ def _action_status(state: RunState, step: Step, move: Move, waits: bool) -> Step
         return "skipped" if step.on_failure == "skip" and move is DONE else "failed"
     if action.verdict is not None:
         return action.verdict
-    if action.running is not None and not action.overdue:
+    if action.running is not None and action.running.state == "running":
         return "running"
     if action.doubts:
         return "unknown"
@@ -108,21 +121,21 @@ def _compensation_status(call: CallState, waits: bool) -> CompensationStatus:
         return "left"
     if call.verdict is not None:
         return "succeeded" if call.verdict == "succeeded" else "conflict" if call.refusal == "conflict" else "failed"
-    if call.running is not None and not call.overdue:
+    if call.running is not None and call.running.state == "running":
         return "running"
     return "unknown" if call.doubts else "waiting" if waits else "pending"
 
 
 def _heading(state: RunState, step: Step, fields: dict[str, Any]) -> str | None:
     action, undoing = step.action, step.compensation
-    if action.surplus or (undoing and undoing.surplus):
+    if step.possible_duplicate():
         return "unresolved"
     if undoing is not None and undoing.verdict == "succeeded":
         return "corrected" if step.rules.corrects else "compensated"
     if action.verdict == "succeeded":
         if undoing is not None and undoing.in_doubt:
             return "unresolved"
-        owed = state.stopped and not state.pivot and step.rules.compensation and not action.left
+        owed = (step.turned_back or (state.stopped and not state.pivot)) and step.rules.compensation and not action.left
         return "unresolved" if owed and not (undoing and undoing.left) else "succeeded"
     if action.in_doubt:
         return "unresolved"

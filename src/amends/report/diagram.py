@@ -24,8 +24,6 @@ _CLASS_OF = {status: f":::{name}" for name, (_, statuses) in _CLASSES.items() fo
 
 def saga_diagram(saga: "Saga") -> str:
     start = ev.Started(
-        type="started",
-        format=ev.FORMAT_VERSION,
         at=0,
         nonce="",
         saga=saga.name,

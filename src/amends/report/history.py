@@ -14,6 +14,14 @@ _ENDINGS = {
     "conflict": "met a conflict",
     "withdrawn": "was withdrawn",
 }
+_WORDS: dict[type, str] = {
+    ev.Rejoined: "taken up again",
+    ev.CallerLeft: "its caller was cancelled",
+    ev.GatesAdded: "its definition became stricter",
+    ev.Delayed: "begun late",
+    ev.OwnerLost: "may or may not have happened (its process stopped before the outcome was recorded)",
+    ev.StoppedWaiting: "no longer waited for (it is still running)",
+}
 _ANSWERS = {"found": "it happened", "absent": "no trace", "early": "no trace yet", "none": "no answer"}
 
 
@@ -84,16 +92,18 @@ def _step_text(event: ev.StepEvent) -> str:
             return _ENDINGS.get(event.outcome, event.outcome)
         case ev.LookedUp():
             return f"looked up, {_ANSWERS[event.answer]}"
-        case ev.Refused():
-            return "no longer waited for" if event.reason == "overdue" else "not attempted"
+        case ev.NotAttempted():
+            return "not attempted"
         case ev.ApprovalRequested():
             return f"approval asked for, at a cost of {event.cost}" if event.cost else "approval asked for"
         case ev.ApprovalDecided():
             return f"{event.verdict} by {event.by}" if event.by else "approval expired"
         case ev.Chose():
             return "trying an alternative" if event.choice == "alternative" else f"on_failure chose {event.choice}"
-        case ev.GatesAdded():
-            return "its definition gained a gate"
+        case ev.StepTurnedBack():
+            return f"{event.by} undid it"
+        case ev.ResultCorrected():
+            return f"{event.by} corrected its result"
         case ev.Resolved():
             return f"{event.by} chose {event.decision}"
-    return "taken up again"
+    return _WORDS[type(event)]

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from msgspec import convert, to_builtins
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
-from amends.core.events import AnyEvent, Change
+from amends.core.events import AnyEvent, Change, Event
 from amends.core.rules import Compensability, Kind
 from amends.core.verdicts import Status
 
@@ -82,6 +83,8 @@ class StepReport(Frozen):
     compensated_at: datetime | None = None
     cost: Decimal | None = None
     diff: list[Change] | None = None
+    made_good_by: str | None = None  # This later call closed its failure.
+    correctable: bool = False  # A person may replace its result now.
 
 
 class Report(Frozen):
@@ -113,6 +116,10 @@ class Report(Frozen):
         return report_text(self)
 
 
+def _as_event(given: Any) -> Event:
+    return given if isinstance(given, Event) else convert(given, AnyEvent)
+
+
 class Entry(Frozen):
     """One event of a run. `compensates` is the `seq` of the success that a compensation takes back."""
 
@@ -128,7 +135,7 @@ class Entry(Frozen):
     compensates: int | None = None
     text: str
     hash: str
-    event: AnyEvent
+    event: Annotated[Event, PlainValidator(_as_event), PlainSerializer(lambda event: to_builtins(event))]
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,8 @@ def _step_lines(step: StepReport, unresolved: bool) -> Iterator[str]:
         notes.append(shown(step.result))
     if step.message:
         notes.append(" ".join(step.message[:300].split()))
+    if step.made_good_by:
+        notes.append(f"made good by {step.made_good_by}")
     if step.unstored:
         notes.append(f"its result is not stored ({step.unstored})")
     if step.cost:

@@ -2,11 +2,14 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
 from datetime import UTC, datetime
+
+from msgspec.structs import asdict
 
 from amends.core import events as ev
 from amends.core.agenda import Agenda
+from amends.core.attempts import Attempt
+from amends.core.call import CallState
 from amends.core.decisions import fitting, why_no_undo
 from amends.core.moves import Move
 from amends.core.rules import Compensability
@@ -69,15 +72,16 @@ def _problem_text(state: RunState, step: Step, move: Move) -> str:
     name, call = step.name, step.call(move.kind)
     cause = " ".join(call.error.message[:300].split()) if call.error else "no error was recorded"
     undoing = "correcting" if step.rules.corrects else "undoing"
+    correct = _ways_to_correct(state, step)
     match move.problem:
         case "unknown":
             result = "" if step.rules.returns_nothing else " If it did, add --result with its result as JSON."
-            hint = "Its lookup gave no answer" if "lookup" in call.rules.hooks else _AUTOMATIC
+            hint = "Its lookup gave no answer" if "lookup" in call.rules.hooks else _ways_to_settle(call)
             return (
                 f"Check with the service whether {name} happened, under the key {call.key} ({cause}).{result} {hint}."
             )
         case "failed":
-            return f"{name} failed ({cause}). Try it again, do it by hand, or go on without it."
+            return f"{name} failed ({cause}). Try it again, do it by hand, or go on without it.{correct}"
         case "pivot":
             reason = state.stopped.reason if state.stopped else ""
             return (
@@ -86,17 +90,35 @@ def _problem_text(state: RunState, step: Step, move: Move) -> str:
         case "compensation" if call.in_doubt:
             return f"Check with the service whether {undoing} {name} worked, under the key {call.key} ({cause})."
         case "compensation":
-            return f"{name} still stands: {undoing} it failed ({cause})."
+            return f"{name} still stands: {undoing} it failed ({cause}).{correct}"
         case "blocked":
             return f"{name} still stands: {cause}. Go ahead anyway, settle it by hand, or leave it."
         case "surplus":
             what = name if move.kind == "action" else f"{undoing} {name}"
-            return f"A late outcome shows that {what} may have taken effect twice. Check, and remove any extra by hand."
+            how = "twice, or after a call that should have followed it" if _was_overtaken(call) else "twice"
+            return f"A late outcome shows that {what} may have taken effect {how}. Check, and remove any extra by hand."
     assert call.running is not None
-    return _still_running(call.running)
+    return _still_running(name, call.running)
 
 
-_AUTOMATIC = "Raising Failed, or giving fails_on= or lookup=, would settle this automatically"
+def _was_overtaken(call: CallState) -> bool:
+    return any(attempt.overtaken for attempt in call.history)
+
+
+def _ways_to_settle(call: CallState) -> str:
+    """Only an exception can be declared harmless, and a crash or a timeout raises none."""
+    hint = "Giving lookup= would settle this automatically"
+    was_raised = call.error is not None and call.error.traceback is not None
+    return f"{hint}, as would Failed or fails_on= if that error proves that nothing happened" if was_raised else hint
+
+
+def _ways_to_correct(state: RunState, step: Step) -> str:
+    used = (state.steps[name] for name in (step.name, *(step.declared.uses or ())))
+    return "".join(
+        f" If the result of {each.name} is missing or wrong, first resolve {each.name} as happened, with --result."
+        for each in used
+        if each.result_is_correctable and not each.rules.returns_nothing
+    )
 
 
 def describe_worker(worker: str) -> str:
@@ -104,18 +126,17 @@ def describe_worker(worker: str) -> str:
     return f"process {rest.partition(' ')[0]} on {host}" if rest else worker
 
 
-def _still_running(intent: ev.Intent) -> str:
+def _still_running(name: str, attempt: Attempt) -> str:
     return (
-        f"{intent.step} is overdue, and may still be running in {describe_worker(intent.worker)}."
+        f"{name} is overdue, and may still be running in {describe_worker(attempt.worker)}."
         " Wait for its outcome, or stop that process and recover the run."
     )
 
 
 def _overdue(state: RunState, now: float, named: set[str | None]) -> Iterator[Todo]:
-    for name, kind in state.in_flight:
-        intent = state.steps[name].call(kind).running
-        if intent is not None and intent.deadline is not None and intent.deadline < now and name not in named:
-            yield Todo(step=name, reason="running", text=_still_running(intent))
+    for (name, _), attempt in state.in_flight.items():
+        if attempt.deadline is not None and attempt.deadline < now and name not in named:
+            yield Todo(step=name, reason="running", text=_still_running(name, attempt))
 
 
 def _ways_on(agenda: Agenda, ledger: str | None) -> Iterator[Todo]:

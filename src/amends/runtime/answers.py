@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 from amends.core.matching import Match
 from amends.core.moves import next_move
 from amends.core.step import Step
+from amends.core.values import plain
 from amends.definition.tool import Tool
-from amends.definition.values import Unstorable, untyped
+from amends.definition.values import Unstorable
 from amends.engine.requests import Reply
 from amends.errors import (
     AmbiguousCall,
@@ -20,8 +21,8 @@ from amends.errors import (
     RunClosed,
     Transient,
 )
+from amends.report import advice
 from amends.report.model import Deferred
-from amends.report.text import shown
 from amends.report.todo import approval_of
 from amends.runtime.live import LiveRun
 
@@ -33,12 +34,7 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
     move = next_move(state, step)
     if move.what == "approval" and action.approval is not None and not (step.deferred or action.doubts):
         approval = approval_of(state, action.approval)
-        warning = " It cannot be undone." if approval.irreversible else ""
-        message = (
-            f"{name} has not happened: a person must approve it first (approval {approval.id}).{warning}"
-            " Do not retry or work around it; tell the user that it is waiting."
-        )
-        return partial(_raise, ApprovalRequired(message, approval))
+        return partial(_raise, ApprovalRequired(advice.needs_approval(name, approval), approval))
     if proposal:
         return lambda: None
     result = partial(Deferred, name) if step.deferred else partial(_stored_result, run, tool, step)
@@ -54,26 +50,21 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
     cause = action.error.message if action.error else "no reply"
     error: Exception
     if action.in_doubt:
-        error = OutcomeUnknown(
-            f"The outcome of {name} is unknown ({cause}): it may or may not have happened."
-            " Do not call it again or try another way; tell the user that it must be checked."
-        )
+        error = OutcomeUnknown(advice.unknown(name, cause))
     elif action.verdict == "failed":
         tools_own = action.refusal in (None, "conflict", "check") and reply and reply.ending != "overdue"
         if own and (tools_own or isinstance(own, KeyReused)):
             return partial(_raise, own)
-        advice = " Do not try it again or work around it." if action.refusal in ("denied", "rejected") else ""
-        error = Failed(f"{name} did not happen: {cause}.{advice}").stating_outcome()
+        forbidden = action.refusal in ("denied", "rejected")
+        error = Failed(advice.did_not_happen(name, cause, forbidden=forbidden)).stating_outcome()
     elif action.paused:
         return partial(_raise, own or Paused(f"{name} is paused"))
     elif move.what == "attempt":
-        message = (
-            f"{name} has not happened yet ({cause}). It will be tried again later; tell the user that it is waiting."
-        )
-        error = Transient(message, retry_after=max(0.0, move.at - run.now)).stating_outcome()
+        error = Transient(
+            advice.will_be_retried(name, cause), retry_after=max(0.0, move.at - run.now)
+        ).stating_outcome()
     else:
-        message = f"{name} was not made: run {run.id!r} has stopped. Do not retry; tell the user."
-        error = RunClosed(message).stating_outcome()
+        error = RunClosed(advice.not_called(name, f"run {run.id!r} has stopped")).stating_outcome()
     error.__cause__ = own
     return partial(_raise, error)
 
@@ -90,22 +81,17 @@ def _stored_result(run: LiveRun, tool: Tool, step: Step) -> Any:
     if step.name in remembered:
         return remembered[step.name]
     if action.unstored:
-        raise AmbiguousCall(f"{step.name} already happened, but its result is not stored. Do not call it again.")
+        raise AmbiguousCall(advice.result_not_stored(step.name))
     try:
         return tool.option(step.option).result_codec.load(action.result)
     except Unstorable:
-        return untyped().load(action.result)
+        return plain(action.result)
 
 
 def _ambiguous(step: Step, result: Callable[[], Any]) -> NoReturn:
-    done = (
-        "is already queued"
-        if step.deferred
-        else f"already happened, with the result {shown(step.action.result, 2_000)}"
-    )
-    raise AmbiguousCall(
-        f"This call was not made: an equal call, {step.name}, {done}. Use that, and do not repeat it.", result()
-    )
+    if step.deferred:
+        raise AmbiguousCall(advice.already_queued(step.name), result())
+    raise AmbiguousCall(advice.already_happened(step.name, plain(step.action.result)), result())
 
 
 def _raise(error: BaseException) -> NoReturn:

@@ -10,7 +10,7 @@ from copy import copy
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from amends.definition.call import DEFAULT_TIMEOUT
+from amends.core.rules import DEFAULT_TIMEOUT
 from amends.definition.job import Caller, Job
 from amends.definition.step_job import job_for
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn, Wait

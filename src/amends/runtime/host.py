@@ -12,11 +12,12 @@ from typing import Any
 from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.state import RunState, fold
+from amends.core.step import derive_key
 from amends.core.verdicts import status
 from amends.definition.bindings import Bindings, Memory
 from amends.definition.options import is_plain_text
 from amends.definition.saga import Saga
-from amends.engine.drive import cut_off, drive
+from amends.engine.drive import cancel, drive
 from amends.engine.requests import Commit, Procedure
 from amends.engine.run import Settings
 from amends.errors import LedgerError, RunBusy, RunClosed, RunNotFound
@@ -102,9 +103,7 @@ class RunManager:
         self.check_open()
         span = self.tracer.begin(run_id, start.get("saga"), None) if self.tracer else None
         started = ev.Started(
-            type="started",
-            format=ev.FORMAT_VERSION,
-            nonce=os.urandom(16).hex(),
+            nonce=derive_key(self.ledger.identity, run_id),  # A request that comes again after a restore has its keys.
             trace=span.link if span else None,
             **start,
         )
@@ -170,8 +169,7 @@ class RunManager:
         return run
 
     def dead_workers(self, run: LiveRun) -> set[str]:
-        running = (run.state.steps[name].call(kind).running for name, kind in run.state.in_flight)
-        return {intent.worker for intent in running if intent and self.leases.is_dead(intent.worker)}
+        return {attempt.worker for attempt in run.state.in_flight.values() if self.leases.is_dead(attempt.worker)}
 
     async def run_owned(
         self, driver: Driver, run: LiveRun, procedure: Procedure[None], *, caller: bool = False, detach: bool = False
@@ -206,9 +204,9 @@ class RunManager:
         """Compensates a run whose caller was interrupted."""
 
         def procedure() -> Procedure[None]:
-            cut_off(run, "it was interrupted" if isinstance(interrupt, KeyboardInterrupt) else "it was cancelled")
-            for cancel in list(run.cancels.values()):
-                cancel()
+            cancel(run, "it was interrupted" if isinstance(interrupt, KeyboardInterrupt) else "it was cancelled")
+            for cancel_call in list(run.cancels.values()):
+                cancel_call()
             yield from drive(run)
 
         with run.lock:

@@ -58,7 +58,7 @@ def added_gates(state: RunState, now: float, saga: Saga | None, memory: Memory) 
         if today and today != step.declared and not misfit(step.declared, today):
             rules = step.declared.with_gates_of(today)
             if rules != step.declared:
-                events.append(ev.GatesAdded(at=now, type="gates_added", step=name, rules=rules))
+                events.append(ev.GatesAdded(at=now, step=name, rules=rules))
     return events
 
 

@@ -219,7 +219,7 @@ class Scope:
                 if not run.released:
                     await driver.drive(run, come_back(run, host.dead_workers(run), deadline))
             self._leave_context, self._in_generator = place.enter(self, generator), generator is not None
-            self._run, self._visit.entry = run, run.state.entry + (run.state.phase != "open")
+            self._run, self._visit.entry = run, run.state.scope.entry + (run.state.phase != "open")
         except BaseException:
             if not run.driven:
                 await host.release(driver, run)

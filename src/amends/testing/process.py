@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, cast
+
+from msgspec.structs import replace
 
 from amends.core.state import RunState
 from amends.definition.bindings import Memory
@@ -158,4 +159,4 @@ class Process(Orchestrator):
 
 def _is_the_call(job: StepJob, function: Callable[[], Any]) -> bool:
     """An attempt also calls hooks, and functions that provide its clients."""
-    return partial(function).func is partial(job.call.function.fn).func
+    return getattr(partial(function).func, "__self__", None) is job.call.function

@@ -220,9 +220,7 @@ class TemporalOrchestrator:
 
 
 def _first_snapshot(submission: Submission) -> RawValue:
-    start = ev.Started(
-        type="started", format=ev.FORMAT_VERSION, nonce=os.urandom(16).hex(), **submission.start_fields()
-    )
+    start = ev.Started(nonce=os.urandom(16).hex(), **submission.start_fields())
     journal = Journal(submission.run_id, [start])
     if len(journal.text) > wire.LARGE:
         raise InvalidInput(

@@ -1,0 +1,245 @@
+"""Several changes to one target: their order, other people's edits, and a model that corrects its call."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from decimal import Decimal
+
+import pytest
+from pydantic import BaseModel
+
+from amends import Compensation, Failed, InvalidInput, Saga, SagaFailed, compensable, tool_call
+from support.app import RUN, sync_only
+from support.processes import PATIENCE
+
+
+class Files:
+    def __init__(self, **texts):
+        self.texts, self.locked = texts, 0
+
+    def tool(self, name="write", **options):
+        def restore(path: str, snapshot: str) -> None:
+            if self.locked:
+                self.locked -= 1
+                raise Failed("the file is locked")
+            self.texts[path] = snapshot
+
+        def write(path: str, text: str) -> None:
+            self.texts[path] = text
+
+        defaults = {"snapshot": lambda path: self.texts[path], "compensate": restore}
+        return compensable(name=name, **defaults | options)(write)
+
+
+def refuse():
+    raise Failed("no")
+
+
+@pytest.mark.parametrize("options", [{}, {"external_id": lambda path: path}, {"target": lambda path: path}])
+def test_an_earlier_write_is_not_undone_until_the_later_one_is(app, options):
+    files = Files(a="v0", b="v0")
+    write = files.tool(**options)
+    with app.scope() as scope:
+        for path, text in (("b", "v1"), ("a", "v1"), ("a", "v2")):
+            app.call(write, path, text)
+        files.locked = 1
+        scope.abort()
+    assert (files.texts, scope.report.compensated) == ({"a": "v2", "b": "v0"}, ["write"])
+
+    app.decide("write#3", "retry")
+    app.recover()
+    assert (files.texts, app.report(RUN).status) == ({"a": "v0", "b": "v0"}, "compensated")
+
+
+def test_an_explicit_target_orders_different_tools_whatever_their_priority(app):
+    undone = []
+    first, second = (
+        compensable(
+            name=name, target=lambda: "seat 1A", priority=priority, compensate=lambda name=name: undone.append(name)
+        )(lambda: None)
+        for name, priority in (("hold", 5), ("upgrade", 0))
+    )
+    with app.scope() as scope:
+        app.call(first)
+        app.call(second)
+        scope.abort()
+    assert undone == ["upgrade", "hold"]
+
+
+def test_steps_of_a_saga_that_run_one_function_share_its_targets(app):
+    texts, locked = {"a": "v0"}, [True]
+
+    def write(path, text):
+        texts[path] = text
+
+    def restore(path, snapshot):
+        if locked and locked.pop():
+            raise Failed("the file is locked")
+        texts[path] = snapshot
+
+    saga = Saga("edit")
+    for text in ("v1", "v2"):
+        arguments = lambda text=text: {"path": "a", "text": text}  # noqa: E731
+        saga = saga.step(text, write, args=arguments, snapshot=lambda path: texts[path], compensate=restore)
+    app.play(saga.step("publish", refuse, compensate=lambda: None))
+    assert texts == {"a": "v2"}
+    app.decide("v2", "retry")
+    app.recover()
+    assert (texts, app.report(RUN).status) == ({"a": "v0"}, "compensated")
+
+
+@sync_only
+def test_writes_to_one_target_are_made_one_at_a_time(app):
+    texts, began, may_end, overlaps = {"a": "v0", "b": "v0"}, threading.Event(), threading.Event(), []
+
+    @compensable(snapshot=lambda path: texts[path], compensate=lambda path, snapshot: texts.update({path: snapshot}))
+    def write(path: str, text: str) -> None:
+        if text == "slow":
+            began.set()
+            assert may_end.wait(PATIENCE)
+        else:
+            overlaps.append((path, not may_end.is_set()))
+        texts[path] = text
+
+    with app.scope() as scope, ThreadPoolExecutor() as pool:
+        slow = pool.submit(scope.bind(write), "a", "slow")
+        assert began.wait(PATIENCE)
+        same = pool.submit(scope.bind(write), "a", "quick")
+        pool.submit(scope.bind(write), "b", "quick").result(PATIENCE)
+        may_end.set()
+        slow.result(PATIENCE), same.result(PATIENCE)
+        assert texts == {"a": "quick", "b": "quick"}
+        scope.abort()
+    assert overlaps == [("b", True), ("a", False)]
+    assert (texts, scope.report.status) == ({"a": "v0", "b": "v0"}, "compensated")
+
+
+def test_a_snapshot_is_not_restored_over_someone_elses_edit(app):
+    files = Files(a="v0")
+    with app.scope() as scope:
+        app.call(files.tool(), "a", "ours")
+        files.texts["a"] = "theirs"
+        scope.abort()
+    step = scope.report.steps["write"]
+    assert (files.texts, step.compensation) == ({"a": "theirs"}, "conflict")
+    assert [(change.expected, change.found) for change in step.diff] == [("ours", "theirs")]
+
+    app.decide("write", "force")
+    app.recover()
+    assert (files.texts, app.report(RUN).status) == ({"a": "v0"}, "compensated")
+
+
+def test_reread_false_turns_the_snapshots_guard_off(app):
+    files = Files(a="v0")
+    restore = Compensation(lambda path, snapshot: files.texts.update({path: snapshot}), reread=False)
+    with app.scope() as scope:
+        app.call(files.tool(compensate=restore), "a", "ours")
+        files.texts["a"] = "theirs"
+        scope.abort()
+    assert (files.texts, scope.report.status) == ({"a": "v0"}, "compensated")
+
+
+@pytest.mark.parametrize(
+    ("made_again", "status", "text"), [(False, "compensated", "v0"), (True, "needs_attention", "new")]
+)
+def test_a_deleted_target_is_restored_unless_someone_has_made_it_again(app, made_again, status, text):
+    texts = {"a": "v0"}
+
+    @compensable(snapshot=lambda path: texts[path], compensate=lambda path, snapshot: texts.update({path: snapshot}))
+    def delete(path: str) -> None:
+        del texts[path]
+
+    with app.scope() as scope:
+        app.call(delete, "a")
+        texts.update({"a": "new"} if made_again else {})
+        scope.abort()
+    assert (scope.report.status, texts) == (status, {"a": text})
+
+
+def test_a_version_that_the_runs_own_undo_raised_is_no_conflict(app):
+    page = {"text": "v0", "etag": 0}
+
+    def put(text: str) -> None:
+        page.update(text=text, etag=page["etag"] + 1)
+
+    write = compensable(snapshot=lambda: dict(page), compensate=lambda snapshot: put(snapshot["text"]))(put)
+    with app.scope() as scope:
+        for text in ("v1", "v2", "v3"):
+            app.call(write, text)
+        scope.abort()
+    assert (page["text"], scope.report.status) == ("v0", "compensated")
+
+
+class Change(BaseModel):
+    reservation: str
+    card: str
+
+
+def booking_tools():
+    def charge(card):
+        if card == "expired":
+            raise Failed("that card has expired")
+
+    @compensable(compensate=lambda: None)
+    def change(reservation: str, card: str) -> None:
+        charge(card)
+
+    @compensable(compensate=lambda: None)
+    def change_by_model(request: Change) -> None:
+        charge(request.card)
+
+    @compensable(compensate=lambda: None)
+    def pay(amount: Decimal, card: str) -> None:
+        charge(card)
+
+    @compensable(compensability="irreversible", approval=False)
+    def issue(reservation: str, card: str) -> None:
+        charge(card)
+
+    return {tool.__name__: tool for tool in (change, change_by_model, pay, issue)}
+
+
+@pytest.mark.parametrize(
+    ("tool", "refused", "then", "made_good"),
+    [
+        ("change", ("R1", "expired"), ("R1", "visa"), True),
+        ("change", ("R1", "expired"), ("R2", "visa"), False),
+        ("issue", ("R1", "expired"), ("R1", "visa"), True),
+        ("change_by_model", (Change(reservation="R1", card="expired"),), (Change(reservation="R1", card="v"),), True),
+        ("change_by_model", (Change(reservation="R1", card="expired"),), (Change(reservation="R2", card="v"),), False),
+        ("pay", ("900", "expired"), ("900", "visa"), False),
+    ],
+)
+def test_a_corrected_call_on_the_same_target_makes_a_failure_good(app, tool, refused, then, made_good):
+    call = booking_tools()[tool]
+    with suppress(SagaFailed), app.scope() as scope:
+        assert isinstance(app.attempt(call, *refused), Failed)
+        app.call(call, *then)
+    assert scope.report.status == ("completed" if made_good else "compensated")
+    assert scope.report.steps[tool].made_good_by == (f"{tool}#2" if made_good else None)
+    assert (f"made good by {tool}#2" in str(scope.report)) == made_good
+
+
+def test_a_success_before_the_failure_does_not_make_it_good(app):
+    change = booking_tools()["change"]
+    with pytest.raises(SagaFailed), app.scope() as scope:
+        app.call(change, "R1", "visa")
+        app.attempt(change, "R1", "expired")
+    assert scope.report.compensated == ["change"]
+
+
+@sync_only
+def test_a_call_of_the_same_turn_is_no_correction(app):
+    change = booking_tools()["change"]
+    with pytest.raises(SagaFailed), app.scope() as scope:
+        for id, card in enumerate(("expired", "visa")):
+            with suppress(Failed), tool_call(str(id), turn=1):
+                change("R1", card)
+    assert scope.report.compensated == ["change#2"]
+
+
+def test_a_target_that_is_not_text_is_refused_before_the_call(app):
+    files = Files(a="v0")
+    with app.scope(), pytest.raises(InvalidInput, match="target must be text"):
+        app.call(files.tool(target=lambda: None), "a", "v1")
+    assert files.texts == {"a": "v0"}

@@ -3,11 +3,13 @@
 import os
 import shutil
 import threading
+from dataclasses import dataclass
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from amends import Orchestrator, Saga
 from support.processes import eventually
 from support.world import LOST_REPLY, World
 
@@ -174,6 +176,46 @@ def test_going_back_puts_no_typed_text_into_another_question(trips, address, pag
     other = page.get_by_role("article").filter(has=page.get_by_role("link", name="other"))
     other.get_by_role("button", name="It happened").click(trial=True)
     assert [field.input_value() for field in other.locator("textarea").all()] == ["", ""]
+
+
+@dataclass
+class Ticket:
+    number: int
+
+
+def test_a_wrong_result_is_refused_or_corrected_past_a_pivot(trips, address, page):
+    def issue() -> Ticket:
+        raise ConnectionResetError
+
+    def mail(ticket: Ticket) -> None:
+        mailed.append(ticket)
+
+    def go_on():
+        with Orchestrator(trips.ledger) as worker:
+            return worker.run(saga, run_id="trip", check=False).status
+
+    saga = Saga("trip").step("ticket", issue, compensability="irreversible", approval=False, settle=0)
+    saga, mailed = saga.step("mail", mail, compensability="irreversible", approval=False), []
+    go_on()
+    page.goto(address)
+    for result, why in (("", "mail needs its result"), ('{"id": 7}', "lacks number")):
+        page.get_by_label("Result").fill(result)
+        page.get_by_role("button", name="It happened").click()
+        expect(page.get_by_role("alert")).to_contain_text(why)
+    page.get_by_label("Result").fill('{"number": "seven"}')
+    page.get_by_role("button", name="It happened").click()
+    expect(page.get_by_role("status")).to_contain_text("Recorded")
+    assert (go_on(), mailed) == ("needs_attention", [])
+
+    page.goto(address)
+    page.get_by_role("link", name="Correct the result of ticket").click()
+    page.locator("#results summary").click()
+    page.locator("#results").get_by_label("Result as JSON").fill('{"number": 7}')
+    page.get_by_role("button", name="Record this result").click()
+    expect(page.get_by_role("status")).to_contain_text("corrected its result")
+    page.get_by_role("button", name="Try again").click()
+    expect(page.get_by_role("status")).to_contain_text("chose retry")
+    assert (go_on(), mailed) == ("completed", [Ticket(7)])
 
 
 def test_the_keyboard_is_enough_and_enter_in_a_note_decides_nothing(trips, address, page):

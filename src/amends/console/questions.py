@@ -85,6 +85,13 @@ class Question:
         lacks_result = self.todo.reason == "compensation" and self.step is not None and self.step.result is None
         return "happened" in self.todo.commands or lacks_result
 
+    @property
+    def doubtful_results(self) -> list[str]:
+        """The steps whose results came from a person or are missing, if that may be why this one is stuck."""
+        if self.todo.reason not in ("failed", "compensation"):
+            return []
+        return [name for name, step in self.report.steps.items() if step.correctable]
+
 
 def is_question(todo: Todo) -> bool:
     return todo.reason not in ("caller", "worker")

@@ -6,6 +6,7 @@ from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.moves import Move, Problem, stop_for
 from amends.core.state import RunState
+from amends.core.step import Step
 from amends.core.verdicts import pending_approvals, problems
 from amends.errors import DecisionError
 
@@ -80,6 +81,8 @@ def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note:
     mends_result = chosen == "retry" and move.kind == "compensation" and step.result_is_correctable
     if result is not None and chosen != "happened" and not mends_result:
         raise DecisionError(f"{chosen!r} takes no result for {where}")
+    if chosen == "happened" and result is None and (reader := _needs_result(state, step)):
+        raise DecisionError(f"say what {where} returned, as JSON: {reader} needs its result")
     assert move.problem is not None
     events: list[ev.Event] = [
         ev.Resolved(
@@ -89,6 +92,13 @@ def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note:
     if move.problem == "unknown" and chosen == "leave" and not (step.fingerprint or state.pivot or state.stopped):
         events.append(stop_for(step, now))  # an unknown pivot was all that kept the saga from turning back
     return events
+
+
+def _needs_result(state: RunState, step: Step) -> str | None:
+    """Returns a step that is still to run, and would fail without this one's result."""
+    if state.stopped is not None or step.rules.returns_nothing or "null" in step.rules.result_types:
+        return None
+    return next((other.name for other in state.steps.values() if step.name in (other.declared.uses or ())), None)
 
 
 def why_no_undo(state: RunState) -> str | None:

@@ -14,6 +14,7 @@ from amends.definition.call import Call
 from amends.definition.frameworks import is_context
 from amends.definition.function import REQUIRED, Function, Unresolved
 from amends.definition.options import CallOptions, Compensation, StepOptions
+from amends.definition.shapes import result_shape
 from amends.definition.values import SECRETS, Codec, Unstorable, is_secret, untyped
 from amends.errors import DefinitionError, InvalidInput
 
@@ -302,6 +303,7 @@ class Tool:
                 guarded_by_snapshot=self.guarded_by_snapshot,
                 needs_result=undo.reread is not None or any("result" in hook.defaults for hook in readers),
             )
+        result_types, result_fields = result_shape(self.result_codec.annotation)
         fields: dict[str, Any] = {
             "tool": self.name,
             "compensability": self.compensability,
@@ -312,6 +314,8 @@ class Tool:
             "on_unknown": self.on_unknown,
             "corrects": self.corrects,
             "returns_nothing": self.result_codec.annotation is type(None),
+            "result_types": result_types,
+            "result_fields": result_fields,
             "action": self.action.rules(*(["arguments"] if fills_arguments else [])),
             "compensation": compensation,
             "alternatives": tuple(other.rules(fills_arguments=True) for other in self.alternatives) or None,

@@ -11,6 +11,7 @@ from amends.core.state import RunState
 from amends.core.verdicts import UNFINISHED, Status, due, pending_approvals
 from amends.definition.bindings import Memory
 from amends.definition.faults import storable
+from amends.definition.shapes import shape_mismatch
 from amends.definition.values import Unstorable, untyped
 from amends.engine.drive import decide
 from amends.errors import DecisionError, InvalidInput, LedgerCorrupt, RunNotFound
@@ -140,21 +141,25 @@ async def resolve(
         return decisions.resolve(agenda, now, step, str(choice).strip().lower(), by, note, stored)
 
     def store() -> Any:
-        return store_result(host.registry, host.state_of(host.read(run_id)), step, result)
+        return store_result(host.registry, host.state_of(host.read(run_id)), step, choice, result)
 
     stored = None if result is None else await driver.blocking(store)
     return await record(host, driver, run_id, decision, by, note, revision)
 
 
-def store_result(registry: Registry, state: RunState, name: str, result: Any) -> Any:
-    """Checked against the step's own type, where this process has its definition."""
+def store_result(registry: Registry, state: RunState, name: str, decision: str, result: Any) -> Any:
+    """Checked against the step's own type, where this process has its definition, and else against its outline."""
     step, saga = state.steps.get(name), registry.saga_of(state)
     tool = step and (saga.tools.get(name) if saga else registry.tools.get(step.declared.tool))
     try:
         stored = untyped().store(result)
+        if str(decision).strip().lower() not in ("happened", "retry"):
+            return stored  # No other decision takes a result, which is the better thing to be told.
         if step and tool and step.option <= len(tool.alternatives):
             codec = tool.option(step.option).result_codec
             stored = codec.restore(stored, codec.load(stored))
+        elif step and (mismatch := shape_mismatch(step.rules, result)):
+            raise Unstorable(mismatch)
     except Unstorable as error:
         raise DecisionError(f"that result does not fit step {name!r} of run {state.id!r}: {error}") from None
     return stored

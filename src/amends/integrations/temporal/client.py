@@ -130,7 +130,7 @@ class TemporalOrchestrator:
         revision: int | None = None,
     ) -> Report:
         if result is not None:
-            result = desk.store_result(self._registry, (await self._read(run_id)).state, step, result)
+            result = desk.store_result(self._registry, (await self._read(run_id)).state, step, decision, result)
         fields = {"step": str(step), "result": result, "revision": revision}
         return await self._decide(run_id, str(decision), by, note, **fields)
 

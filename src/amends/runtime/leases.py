@@ -1,7 +1,6 @@
 """Who owns a run, whether that owner is still alive, and the renewal of our own leases."""
 
 import itertools
-import logging
 import os
 import socket
 import threading
@@ -14,7 +13,7 @@ from pathlib import Path
 from amends.ledger.protocol import Ledger
 from amends.runtime.clock import Clock, SystemClock, keeps_real_time, monotonic
 from amends.runtime.live import LiveRun
-from amends.runtime.logs import log
+from amends.runtime.logs import get_logger
 from amends.runtime.pool import Pool
 
 _CHECK_CLOCK_EVERY = 0.25  # An owner notices within this many real seconds that the clock has jumped.
@@ -140,5 +139,5 @@ class Leases:
                     if held:
                         self._ledger.renew(held, self._seconds, self._clock.now())
                 except Exception as error:  # If this lasts, another owner takes over and the ledger fences us.
-                    log(logging.WARNING, "leases not renewed", error=type(error).__name__)
+                    get_logger().warning("leases not renewed", error=type(error).__name__)
                     due = min(due, monotonic() + _TIME_TO_RENEW / 2)

@@ -6,7 +6,6 @@ hung calls hold up nothing else.
 """
 
 import asyncio
-import logging
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from functools import partial
 from typing import Literal
 
 from amends.runtime.clock import monotonic
-from amends.runtime.logs import logger
+from amends.runtime.logs import get_logger
 from amends.runtime.waiting import call_later
 
 Task = Callable[[], object]
@@ -177,7 +176,7 @@ class Pool:
             try:
                 task()
             except BaseException:
-                logger.log(logging.ERROR, "background work failed", exc_info=True)
+                get_logger().exception("background work failed")
             task, may_wait = None, True
             with self._lock:
                 self._free += 1

@@ -1,7 +1,6 @@
 """Moving runs that have no live owner: once, or until stopped."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -21,7 +20,7 @@ from amends.runtime.clock import monotonic
 from amends.runtime.driver import Driver
 from amends.runtime.host import RunManager
 from amends.runtime.live import LiveRun
-from amends.runtime.logs import log
+from amends.runtime.logs import get_logger
 from amends.runtime.sagas import abandon
 from amends.runtime.threads import running_loop
 
@@ -68,7 +67,7 @@ def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report
         try:
             state = manager.state_of(stored)
         except Exception as error:
-            log(logging.ERROR, "run cannot be read", run_id=run_id, error=type(error).__name__)
+            get_logger(run_id=run_id).error("run cannot be read", error=type(error).__name__)
             return unreadable(stored.summary, error)
         agenda = Agenda(state)
         time = due(agenda)
@@ -77,7 +76,7 @@ def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report
         if not (wanted or notice or (ask_again and unanswered_lookups(agenda))):
             return None
         if obstacle := manager.registry.obstacle(state, manager.registry.memory_of(state)):
-            log(logging.WARNING, "run lacks its definition", run_id=run_id)
+            get_logger(run_id=run_id).warning("run lacks its definition")
             return manager.report(agenda, obstacle)
         return manager.claim(stored, state)
     except (RunBusy, RunNotFound):
@@ -200,7 +199,7 @@ class _Recovery(_Mover):
                 self.error = self.error or error
                 self.leave()
             else:
-                log(logging.ERROR, "run could not be moved", run_id=run_id, error=type(error).__name__)
+                get_logger(run_id=run_id).error("run could not be moved", error=type(error).__name__)
                 self.reports[run_id] = unreadable(summary, error)
         finally:
             del self.active[run_id]
@@ -265,7 +264,7 @@ class Worker(_Mover):
         try:
             summaries = await self.driver.blocking(partial(_candidates, self.manager, PATIENCE))
         except LedgerError as error:
-            log(logging.ERROR, "the ledger cannot be read", error=type(error).__name__)
+            get_logger().error("the ledger cannot be read", error=type(error).__name__)
             return False
         listed = {summary.run_id for summary in summaries}
         for run_id in [run_id for run_id in list(self.resting) if run_id not in listed]:
@@ -304,7 +303,7 @@ class Worker(_Mover):
             if next_due is not None and next_due > manager.clock.now():
                 until = next_due
         except Exception as error:
-            log(logging.ERROR, "run could not be moved", run_id=run_id, error=type(error).__name__)
+            get_logger(run_id=run_id).error("run could not be moved", error=type(error).__name__)
             pause = _RETRY_ERROR
         except BaseException as signal:
             self.error, self.leaving = signal, True

@@ -1,6 +1,5 @@
 """Runs that make no further call here, but cannot be given up yet: a call is running, or the ledger is down."""
 
-import logging
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 from amends.errors import LedgerCorrupt
 from amends.runtime.committer import CommitRequest, Committer
 from amends.runtime.live import LiveRun
-from amends.runtime.logs import log
+from amends.runtime.logs import get_logger
 from amends.runtime.pool import Pool
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.05, 1.0
@@ -63,7 +62,7 @@ class PendingReleases:
             self._committer.write_apart(requests)
             kept = [request for request in requests if not self._settle(request)]
             if kept and not self._delay:
-                log(logging.ERROR, "outcomes are kept until the ledger takes them", runs=len(kept))
+                get_logger().error("outcomes are kept until the ledger takes them", runs=len(kept))
             self._delay = min(max(2 * self._delay, _FIRST_RETRY), _LONGEST_RETRY) if kept else 0.0
 
     def _is_quiet(self, run: LiveRun) -> bool:
@@ -82,7 +81,7 @@ class PendingReleases:
         if run.pending and run.stored_seq:
             if self.retries and not isinstance(error, LedgerCorrupt):
                 return False
-            log(logging.ERROR, "an outcome could not be stored", run_id=run.id)
+            get_logger(run_id=run.id).error("an outcome could not be stored")
         self._forget(run)
         with self._lock:
             del self._ready[run]

@@ -1,12 +1,11 @@
 """What a tracer is told. It sees ids and states only, and nothing that it raises reaches the run."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Protocol
 
 from amends.errors import DefinitionError
-from amends.runtime.logs import log
+from amends.runtime.logs import get_logger
 
 
 class AttemptSpan(Protocol):
@@ -90,4 +89,4 @@ def _logged(run_id: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log(logging.WARNING, "tracer raised", run_id=run_id, error=type(error).__name__)
+        get_logger(run_id=run_id).warning("tracer raised", error=type(error).__name__)

@@ -30,10 +30,13 @@ def cancel_at(gates, coroutine):
 
 
 @async_only
-def test_cancelling_mid_step_compensates_and_the_caller_sees_it(app, world):
+def test_cancelling_mid_step_compensates_and_the_caller_sees_it(app, world, clock):
     saga = world.saga("flight hotel car", hotel={"lookup": world.lookup, "idempotent": True})
     cancel_at([world.hold("hotel")], app.orchestrator.arun(saga, run_id=RUN))
+    app.expect("compensating", "+flight -flight", unresolved="hotel")
 
+    clock.advance(35)  # Until then, the request that was cut off may still land.
+    app.recover()
     app.expect("compensated", "+flight -flight")
     assert world.calls == ["flight", "hotel", "undo flight"]
 
@@ -90,7 +93,7 @@ def test_a_thread_that_outlives_a_cancellation_is_compensated(app, world):
 
 @async_only
 @pytest.mark.parametrize("where", ["in a tool", "between tools"])
-def test_cancelling_a_scope_turns_it_back_whatever_else_it_was_told(app, world, where):
+def test_cancelling_a_scope_turns_it_back_whatever_else_it_was_told(app, world, clock, where):
     gate = world.hold("hotel")
 
     async def agent():
@@ -102,6 +105,10 @@ def test_cancelling_a_scope_turns_it_back_whatever_else_it_was_told(app, world, 
             await gate.ahold()
 
     cancel_at([gate], agent())
+    if where == "in a tool":
+        app.expect("compensating", "+flight -flight", unresolved="hotel")
+        clock.advance(35)  # Until then, the request that was cut off may still land.
+        app.recover()
     app.expect("compensated", "+flight -flight")
 
 

@@ -128,7 +128,7 @@ def interrupt_at(moment, work):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.parametrize("way", ["run", "run with a timeout", "resume", "scope"])
+@pytest.mark.parametrize("way", ["run", "run with a timeout", "resume", "recover", "scope"])
 def test_an_interrupt_at_any_moment_leaves_a_run_that_recovery_ends(boot, clock, way):
     booked, timeout = set(), 60 if way == "run with a timeout" else None
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
@@ -19,7 +18,7 @@ from amends.runtime.background import BackgroundCall, contain_exit
 from amends.runtime.clock import Clock, SystemClock
 from amends.runtime.committer import CommitRequest, Committer
 from amends.runtime.live import LiveRun
-from amends.runtime.logs import log
+from amends.runtime.logs import get_logger
 from amends.runtime.pool import Pool, Task
 from amends.runtime.threads import call_awaiting, on_thread, run_sync, running_loop, shielded, start_task
 from amends.runtime.waiting import LoopWaiter, ThreadWaiter, Waiter
@@ -90,6 +89,8 @@ class Driver:
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
             except BaseException as error:
+                if isinstance(error, KeyboardInterrupt | SystemExit):
+                    run.unsure = True  # A signal may have struck halfway through a change, so rebuild the state.
                 if inspect.getgeneratorstate(procedure) == inspect.GEN_CLOSED:
                     raise
                 resume, answer = procedure.throw, error
@@ -153,7 +154,7 @@ class Driver:
                     request.late(reply)
             raise error
         if request.hook in run.bindings.observers:
-            log(logging.WARNING, f"{request.hook} raised", run_id=run.id, error=type(error).__name__)
+            get_logger(run_id=run.id).warning(f"{request.hook} raised", error=type(error).__name__)
         return reply
 
     def perform(self, run: LiveRun, job: Job, caller: Caller) -> Coroutine[Any, Any, Reply]:

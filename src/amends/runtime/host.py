@@ -30,7 +30,7 @@ from amends.runtime.clock import Clock, monotonic
 from amends.runtime.committer import Committer
 from amends.runtime.driver import AsyncDriver, Driver, SyncDriver
 from amends.runtime.leases import Leases
-from amends.runtime.live import LiveRun
+from amends.runtime.live import LiveRun, Ownership
 from amends.runtime.pool import Pool
 from amends.runtime.registry import Registry, added_gates
 from amends.runtime.releases import PendingReleases
@@ -77,7 +77,6 @@ class RunManager:
         self.aio = self.async_driver(committer, pool, self.clock)
         self.releases = PendingReleases(committer, pool, self._forget)
         self.workers: list[Callable[[], None]] = []  # Each wakes one `work` loop.
-        self._watchers: dict[LiveRun, object] = {}
 
     def check_open(self) -> None:
         if self.closed:
@@ -179,7 +178,7 @@ class RunManager:
         If the run has a `caller`, an interrupt turns it back, unless that caller chose to `detach`.
         """
         try:
-            run.driven = True
+            run.ownership = Ownership.DRIVEN
             await driver.drive(run, procedure)
             report = run.report() if run.detached else run.last_report()
         except BaseException as error:
@@ -212,6 +211,7 @@ class RunManager:
         with run.lock:
             run.halt = None if run.halt is interrupt else run.halt
             run.unsure |= isinstance(interrupt, KeyboardInterrupt)  # It may have struck halfway through an event.
+            run.ownership = Ownership.DRIVEN
         if run.unsure and not run.released:
             with suppress(Exception):
                 await driver.commit(run, Commit())
@@ -255,19 +255,24 @@ class RunManager:
         """Forgets a run, or hands it to the background if a call is still running or an outcome is not yet stored."""
         with run.lock:
             has_more = run.busy or run.detached or (run.pending and run.stored_seq)
-            run.driven = True
-        if not has_more and (run.released or give_up):
-            self._forget(run)
-        elif run.released or run.halt is not None:
+            if run.ownership is Ownership.WATCHED:
+                return
+            is_over = run.released or run.halt is not None
+            run.ownership = Ownership.RELEASING if is_over else Ownership.DRIVEN
+        if not is_over:
+            self.pool.submit(lambda: run_sync(self._watch(run)))
+        elif has_more or not (run.released or give_up):
             self.releases.add(run)
         else:
-            self.pool.submit(lambda: run_sync(self._watch(run)))
+            self._forget(run)
 
     async def _watch(self, run: LiveRun) -> None:
         """Drives a run while a call of it is overdue, to act on that call's outcome whenever it comes."""
+        with run.lock:
+            if run.ownership is not Ownership.DRIVEN:  # An interrupt can start a second watcher.
+                return
+            run.ownership = Ownership.WATCHED
         driver = self.sync.unattended()
-        if self._watchers.setdefault(run, driver) is not driver:  # An interrupt can start a second watcher.
-            return
         try:
             while run.halt is None and not run.released:
                 seen = run.changes
@@ -277,7 +282,7 @@ class RunManager:
             with run.lock:
                 run.stop(error)
         finally:
-            del self._watchers[run]
+            run.ownership = Ownership.RELEASING
             self._retire(run)
 
     def _forget(self, run: LiveRun) -> None:
@@ -302,8 +307,7 @@ class RunManager:
         for run in self.leases.runs():
             with run.lock:
                 run.stop(RunClosed(f"the orchestrator was closed, and let go of run {run.id!r}"))
-                driven, run.driven = run.driven, True
-            if not driven:
+            if run.ownership is Ownership.OPEN:
                 run_sync(self.release(self.sync, run))
         self.releases.flush()
         self._close_if_idle()

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from copy import deepcopy
+from enum import Enum, auto
 
 from amends.core import events as ev
 from amends.core.state import RunState
@@ -27,6 +28,15 @@ class AlreadyStarted(RunBusy):
     """The id of a run that we tried to create is taken."""
 
 
+class Ownership(Enum):
+    """Which part of this process must release a run. Whether the ledger still shows our lease is `released`."""
+
+    OPEN = auto()  # The caller that created or claimed it, such as a scope that has not been left.
+    DRIVEN = auto()  # The manager, which is driving it for that caller.
+    WATCHED = auto()  # A background thread, which drives it while a call is overdue.
+    RELEASING = auto()  # Nobody drives it again. It is forgotten once its calls have ended and are stored.
+
+
 class LiveRun(Run):
     """All of it is guarded by `lock`, which is never held across I/O or user code."""
 
@@ -35,7 +45,7 @@ class LiveRun(Run):
     announces = False
     span: RunSpan | None = None
     loop: asyncio.AbstractEventLoop | None = None  # where its caller's async functions belong
-    driven = False  # someone is driving it, and will let go of it
+    ownership = Ownership.OPEN
     unsure = False  # the store may differ from what we believe, so read it before writing
     _unconfirmed: Write | None = None
 
@@ -48,6 +58,11 @@ class LiveRun(Run):
         self._adopt(stored)
         if stored is None:
             self.begin()
+
+    @property
+    def driven(self) -> bool:
+        """Tells whether its caller has handed it to the manager, which then releases it."""
+        return self.ownership is not Ownership.OPEN
 
     def report(self) -> Report:
         """A copy, so that whoever reads it cannot change the run."""

@@ -21,7 +21,7 @@ def _unbound() -> "BoundLogger":
     def to_record(wrapped: object, level: str, fields: MutableMapping[str, Any]) -> dict[str, Any]:
         """Gives a handler both the line of text and, as the record's attribute `amends`, its fields."""
         exc_info = fields.pop("exc_info", None)
-        return {"msg": render(wrapped, level, fields), "extra": {"amends": dict(fields)}, "exc_info": exc_info}
+        return {"msg": render(wrapped, level, dict(fields)), "extra": {"amends": fields}, "exc_info": exc_info}
 
     return structlog.stdlib.BoundLogger(logger, [structlog.stdlib.filter_by_level, to_record], {})
 

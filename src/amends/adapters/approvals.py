@@ -58,9 +58,11 @@ class Approvals:
         A conversation that went through a browser may have lost what names its turns. Its call is then recognised
         by its digest, if only one step has that digest and nobody has decided on it.
         """
-        for known in (call.digest, call.text()):
-            if known in self._steps:
-                return known
+        step = self._steps.get(call.text())
+        if call.digest in self._steps and step in (None, self._steps[call.digest]):
+            return call.digest  # it was first recorded without a turn
+        if step is not None:
+            return call.text()
         alike = {step: id for id, step in reversed(self._steps.items()) if id.endswith(call.digest)}
         if len(alike) == 1:
             (only,) = alike.values()

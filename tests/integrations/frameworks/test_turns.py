@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from amends import Orchestrator, compensable
+from amends import Orchestrator, compensable, tool_call
 from amends.testing import FakeClock
 from frameworks.rig import NO, YES, Call, call
 
@@ -225,3 +225,14 @@ def test_a_scope_that_the_first_release_left_waiting_resumes_with_nothing_repeat
 
     assert (travel.world.calls, scope.report.status) == (["payment"], "completed")
     assert chat.told["call_0"].startswith("flight-") and chat.told["call_1"] == "payment-1"
+
+
+@pytest.mark.parametrize("with_turns", [False, True])
+def test_a_loop_with_no_framework_may_use_one_id_in_every_turn(orchestrator, tools, door, with_turns):
+    with orchestrator.scope():
+        for turn, on in enumerate((True, False, True)):
+            for _ in range(2):  # the second is a replay
+                with tool_call("call_0", turn=turn if with_turns else None):
+                    tools[0](on)
+
+    assert door == [True, False, True]

@@ -60,6 +60,14 @@ def append(name: str, text: str) -> str:
     return text
 
 
+@server.tool(structured_output=False)
+def create(name: str, text: str) -> str:
+    if not text:
+        return "Error: it is empty"
+    (notes / name).write_text(text)
+    return name
+
+
 @server.tool()
 async def ponder(name: str) -> None:
     (notes / name).write_text("begun")

@@ -24,6 +24,10 @@ class = "read_only"
 class = "automatic"
 failed_if = "contains(error, 'MCP error -32000')"
 undo = {{ tool = "remove", arguments.name = "arguments.name" }}
+[tools.create]
+class = "automatic"
+failed_if = "contains(result, 'Error')"
+undo = {{ tool = "remove", arguments.name = "arguments.name" }}
 [tools.append]{RESTORES}
 [tools.remove]{RESTORES.replace("failed_if", "# ")}
 [tools.write]{RESTORES}"""
@@ -85,3 +89,13 @@ async def test_changes_to_one_note_by_several_tools_are_undone_newest_first(conf
         undone = await client.call_tool("amends_undo")
 
     assert (note.read_text(), undone.is_error) == ("original", False)
+
+
+async def test_a_refused_call_is_made_good_by_a_corrected_one_whatever_the_order_of_its_arguments(config):
+    async with connect(config) as client:
+        await client.call_tool("create", {"text": "", "name": "a"})
+        await client.call_tool("create", {"text": "", "name": "b"})
+        await client.call_tool("create", {"text": "corrected", "name": "a"})
+
+    first, other, corrected = last_run(config).steps.values()
+    assert (first.made_good_by, other.made_good_by) == (corrected.name, None)

@@ -1,6 +1,9 @@
 """Every release must open a ledger that an earlier format wrote, and finish its runs."""
 
+import hashlib
+import hmac
 import io
+import json
 import shutil
 from contextlib import suppress
 
@@ -36,9 +39,15 @@ RUNS = {
     "scope-unknown": ("needs_attention", "completed", "+car"),
     "scope-killed": ("running", "compensated", "+flight -flight"),
 }
+SINCE_FORMAT_2 = {
+    "saga-refused": ("waiting", "completed", "+flight +hostel +car +mail"),
+    "saga-postponed": ("waiting", "completed", BOOKED),
+    "saga-rejected": ("compensated", "compensated", "+flight +hotel +car -car -hotel -flight"),
+    "saga-taken-over": ("waiting", "completed", BOOKED),
+}
 EVENTS = """
     started entered exited failures_accepted committed turned_back noticed finished step_added rejoined gates_added
-    intent outcome looked_up refused approval_requested approval_decided chose resolved
+    intent outcome looked_up conflict_found approval_requested approval_decided chose resolved
 """
 DECISIONS = {"unknown": "happened", "compensation": "retry", "blocked": "force"}
 FRESH = "written by this code"
@@ -76,18 +85,25 @@ def exported(name, folder):
     return (folder / f"{name}.export.jsonl").read_text("utf-8")
 
 
+def runs_of(name):
+    return RUNS if name.startswith("format-1") else RUNS | SINCE_FORMAT_2
+
+
 def open_later(agency, ledger, name):
     return agency.open(ledger, clock=FakeClock(START + 3600), audit_key=audit_key_of(name))
 
 
-def test_every_run_reads_as_it_was_written(orchestrator):
-    assert orchestrator.verify() == len(RUNS)
-    assert {report.run_id: report.status for report in orchestrator.runs()} == {id: RUNS[id][0] for id in RUNS}
-    for status in {stored for stored, _, _ in RUNS.values()}:
+def test_every_run_reads_as_it_was_written(orchestrator, name):
+    runs = runs_of(name)
+    assert orchestrator.verify() == len(runs)
+    assert {report.run_id: report.status for report in orchestrator.runs()} == {id: runs[id][0] for id in runs}
+    for status in {stored for stored, _, _ in runs.values()}:
         listed = {report.run_id for report in orchestrator.runs(status=status)}
-        assert listed == {id for id in RUNS if RUNS[id][0] == status}
-    assert {entry.type for id in RUNS for entry in orchestrator.history(id)} == set(EVENTS.split())
-    assert {each.run_id for each in orchestrator.approvals()} == {"saga-asking", "saga-redeployed", "scope-asking"}
+        assert listed == {id for id in runs if runs[id][0] == status}
+    events = {*EVENTS.split(), *(() if runs is RUNS else ("refused", "postponed", "owner_lost"))}
+    assert {entry.type for id in runs for entry in orchestrator.history(id)} == events
+    asking = {"saga-asking", "saga-redeployed", "scope-asking", "saga-taken-over", "saga-refused"} & runs.keys()
+    assert {each.run_id for each in orchestrator.approvals()} == asking
 
     conflict = orchestrator.report("saga-conflict")
     (change,) = conflict.steps["car"].diff
@@ -100,12 +116,12 @@ def test_the_records_are_exported_to_the_byte_as_they_were(orchestrator, exporte
     assert out.getvalue() == exported
 
 
-def test_every_run_can_be_finished_and_still_agrees_with_its_export(orchestrator, agency, exported):
-    finish_every_run(orchestrator, agency)
-    assert orchestrator.verify(against=exported.splitlines()) == len(RUNS)
+def test_every_run_can_be_finished_and_still_agrees_with_its_export(orchestrator, agency, exported, name):
+    finish_every_run(orchestrator, agency, runs_of(name))
+    assert orchestrator.verify(against=exported.splitlines()) == len(runs_of(name))
 
 
-def finish_every_run(orchestrator, agency):
+def finish_every_run(orchestrator, agency, runs=RUNS):
     for _ in range(3):
         orchestrator.recover()
         for report in orchestrator.runs():
@@ -113,8 +129,8 @@ def finish_every_run(orchestrator, agency):
                 follow(orchestrator, agency, report.run_id, todo)
 
     ends = {report.run_id: (report.status, agency.effects(report.run_id)) for report in orchestrator.runs()}
-    assert ends == {id: RUNS[id][1:] for id in RUNS}
-    assert orchestrator.verify() == len(RUNS)
+    assert ends == {id: runs[id][1:] for id in runs}
+    assert orchestrator.verify() == len(runs)
 
 
 def follow(orchestrator, agency, run_id, todo):
@@ -136,6 +152,32 @@ def test_a_pruned_run_keeps_its_id_and_its_key(orchestrator, agency):
     report = orchestrator.run(again, {"city": CITY}, run_id="again", check=False)
     assert "KeyReused" in report.steps["flight"].message
     assert (agency.effects("pruned"), agency.effects("again")) == (BOOKED, "")
+
+
+def test_anyone_can_check_an_export_with_no_code_of_ours(orchestrator, agency, name):
+    def link(previous, text):
+        message, key = f"{previous}\n{text}".encode(), audit_key_of(name)
+        return (hmac.new(key.encode(), message, "sha256") if key else hashlib.sha256(message)).hexdigest()
+
+    finish_every_run(orchestrator, agency, runs_of(name))
+    orchestrator.export(out := io.StringIO())
+    last, with_values, heads = {}, 0, 0
+    for line in out.getvalue().rstrip("\n").split("\n"):
+        fields = json.loads(line)
+        previous = last.get(fields["run_id"], fields["run_id"])
+        if "head" in fields:
+            assert fields["head"].partition(":")[2] == link(previous, "head")
+            heads += 1
+            continue
+        start = line.index(',"event":') + len(',"event":')
+        event, end = json.JSONDecoder().raw_decode(line, start)
+        assert fields["hash"] == link(previous, line[start:end])
+        if "values" in event:
+            assert event["values"] == hashlib.sha256(line[end + len(',"values":') : -1].encode()).hexdigest()
+            assert CITY not in line[start:end]
+            with_values += 1
+        last[fields["run_id"]] = fields["hash"]
+    assert with_values > heads == len(runs_of(name))
 
 
 def test_the_keyed_ledger_does_not_verify_under_another_key(tmp_path):

@@ -93,8 +93,14 @@ def test_only_an_audit_key_finds_a_chain_that_was_rewritten_whole(boot, world, l
     with contextlib.closing(sqlite3.connect(ledger)) as db, db:
         link = RUN
         for position, bodies in db.execute("SELECT id, body FROM events ORDER BY id").fetchall():
-            links = [link := hashlib.sha256(f"{link}\n{body}".encode()).hexdigest() for body in bodies.split("\x1e")]
-            db.execute("UPDATE events SET hash = ? WHERE id = ?", ("\x1e".join(links), position))
+            forged, links = [], []
+            for event, newline, values in (body.partition("\n") for body in bodies.split("\x1e")):
+                if values:
+                    event = event.replace(json.loads(event)["values"], hashlib.sha256(values.encode()).hexdigest())
+                forged.append(event + newline + values)
+                links.append(link := hashlib.sha256(f"{link}\n{event}".encode()).hexdigest())
+            row = ("\x1e".join(forged), "\x1e".join(links), position)
+            db.execute("UPDATE events SET body = ?, hash = ? WHERE id = ?", row)
         db.execute("UPDATE runs SET head = 'sha256:' || ?", [hashlib.sha256(f"{link}\nhead".encode()).hexdigest()])
 
     with pytest.raises(LedgerCorrupt) if audit_key else contextlib.nullcontext():

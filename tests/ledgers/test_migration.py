@@ -12,7 +12,7 @@ from fixtures.stores import restore
 from fixtures.write import FOLDER
 from test_format_fixture import finish_every_run, open_later
 
-from amends import RunNotFound, SQLiteLedger
+from amends import LedgerCorrupt, RunNotFound, SQLiteLedger
 from support.processes import FORKING, PATIENCE, die, exit_code, fork
 
 # One statement from each kind of transaction that format 1's code makes.
@@ -26,7 +26,7 @@ OLD_STATEMENTS = {
 
 
 def query(path, statement):
-    with closing(sqlite3.connect(path)) as db:
+    with closing(sqlite3.connect(path)) as db, db:
         return db.execute(statement).fetchall()
 
 
@@ -115,3 +115,12 @@ def test_pruning_a_run_of_both_formats_drops_its_events_and_no_others(request, t
         with pytest.raises(RunNotFound, match="pruned"):
             orchestrator.runs(before="pruned")  # format 1 did not keep its place in the listing
     assert query(path, "SELECT count(*) FROM events") == [(0,)]
+
+
+def test_verify_takes_a_due_time_of_format_1_but_not_an_edit_that_hides_a_run_from_people(request, tmp_path):
+    with open_later(Agency(tmp_path / "journal"), path := restore("format-1", request), "format-1") as orchestrator:
+        query(path, "UPDATE runs SET due = due + 5 WHERE run_id = 'saga-retrying'")  # as other rules might have it
+        assert orchestrator.verify() == 20
+        query(path, "UPDATE runs SET status = 'waiting' WHERE run_id = 'saga-undo-failed'")
+        with pytest.raises(LedgerCorrupt, match="listed as waiting"):
+            orchestrator.verify()

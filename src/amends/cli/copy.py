@@ -17,7 +17,7 @@ def copy(file: str, url: str) -> int:
     """Copy a SQLite ledger to PostgreSQL. URL is postgresql://user@host/database.
 
     It copies every run with its hash chain, every pruned id and every key. Stop whatever uses the file first.
-    The file is not changed, and it is safe to run this again.
+    Its runs stay in the file as they are, and it is safe to run this again.
     """
     if is_postgres(file) or not is_postgres(url):
         raise InvalidInput("copy goes from SQLite to PostgreSQL: amends copy trips.db postgresql://user@host/database")

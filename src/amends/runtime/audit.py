@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from amends.core.agenda import Agenda
-from amends.core.verdicts import FINAL, due, has_pending_approval, status, unnoticed
+from amends.core.verdicts import FINAL, UNFINISHED, due, has_pending_approval, status, unnoticed
 from amends.definition.options import is_plain_text
 from amends.errors import InvalidInput, LedgerCorrupt, RunNotFound
 from amends.ledger.protocol import PRUNED, Ledger, Record, Stored, Summary, can_prune
@@ -68,6 +68,9 @@ def _check(host: Host, stored: Stored) -> None:
     )
     if row.owner is not None and (row.due, row.notice) == (0.0, False):  # so that it is found if its owner dies
         derived = derived._replace(due=0.0, notice=False)
+    if row.due is not None and row.status in UNFINISHED and not stored.records[-1].body.startswith('{"format":'):
+        # Format 1 scheduled by other rules. The worker that takes this run when it is due writes its row afresh.
+        derived = derived._replace(status=row.status, due=row.due, notice=row.notice, asks=row.asks)
     if row.status != derived.status:
         raise LedgerCorrupt(f"run {state.id!r} is listed as {row.status}, but its events say {derived.status}")
     for column, listed, found in zip(Summary._fields, row, derived, strict=True):

@@ -8,7 +8,7 @@ import pytest
 from amends import Saga
 from support.app import RUN, async_only, sync_only
 from support.ledgers import in_memory
-from support.processes import PATIENCE, in_thread
+from support.processes import PATIENCE, eventually, in_thread
 from support.world import REFUSED
 
 pytestmark = in_memory
@@ -115,3 +115,14 @@ def test_the_sync_runner_does_the_work_itself(app, world, limit):
         app.start(saga, run_id=run_id)
     assert [report.status for report in in_thread(app.recover).result(PATIENCE)] == ["completed"] * 2
     assert limit.refused
+
+
+@sync_only
+def test_an_async_step_under_the_sync_runner_waits_for_a_thread(app, world, limit):
+    limit.most, world.asynchronous = 0, True
+    running = in_thread(app.play, world.saga("flight"))
+    eventually(lambda: limit.refused > 14)
+    limit.most = 10
+    running.result(PATIENCE)
+    app.expect("completed", "+flight")
+    assert app.outcomes() == ["flight action withdrawn", "flight action succeeded"]

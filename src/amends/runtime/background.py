@@ -15,6 +15,7 @@ from amends.runtime.pool import on_our_thread
 from amends.runtime.threads import ExitCalled, run_sync, running_loop
 from amends.runtime.waiting import Waiter, call_later, call_on
 
+_LATEST_START = 1.0
 _pending: set["BackgroundCall"] = set()  # A loop holds its tasks only weakly.
 
 
@@ -67,6 +68,8 @@ class BackgroundCall:
             self._run.cancels[self._job.request.step] = self.cancel
         if running_loop() is loop:
             self._start(loop, work)
+        elif self._job.request.late is not None and monotonic() - self._created_at > _LATEST_START:
+            self.withdraw()  # The loop had to wait for a thread, and the ledger has this attempt's deadline.
         else:
             loop.call_soon_threadsafe(self._start, loop, work)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
@@ -187,6 +188,8 @@ class Driver:
             try:
                 return self.pool.loop()
             except RuntimeError:
+                if not threading.main_thread().is_alive():  # The interpreter is exiting, so none will come.
+                    raise
                 time.sleep(_NO_THREAD_PAUSE)
 
     async def _call_blocking(

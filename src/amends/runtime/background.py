@@ -120,7 +120,7 @@ class BackgroundCall:
                 run.now = run.bindings.now()
                 request.late(reply)
                 run.touch()
-                self._committer.enqueue(CommitRequest(run))
+                self._committer.submit(CommitRequest(run))
         self.waiter.wake()
 
     def withdraw(self) -> bool:

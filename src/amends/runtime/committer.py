@@ -7,13 +7,9 @@ from dataclasses import dataclass
 from amends.errors import LedgerError
 from amends.ledger.chain import Chain
 from amends.ledger.protocol import Ledger, Stored, Write
-from amends.runtime.clock import monotonic
 from amends.runtime.live import LiveRun
 from amends.runtime.pool import Pool, on_our_thread
-from amends.runtime.threads import run_sync
-from amends.runtime.waiting import ThreadWaiter, Waiter, wake_all
-
-_QUICK = 0.001  # An event loop may wait this many seconds for a write.
+from amends.runtime.waiting import Waiter, wake_all
 
 
 @dataclass(slots=True, eq=False)
@@ -41,26 +37,9 @@ class Committer:
         self._lock, self._write_lock = threading.Lock(), threading.Lock()
         self._queue: list[CommitRequest] = []
         self._writing = False
-        self._was_quick = False  # The last write on a thread of ours took less than `_QUICK`.
-        self._last_run = ""
 
     def submit(self, request: CommitRequest, *, here: bool = False) -> None:
-        """Queues a request for a caller that will wait for it.
-
-        With `here`, the caller writes if no other thread is writing, which saves two hand-offs. Otherwise it is an
-        event loop, which is slow to wake. While writes are quick, it waits a moment for a run that has them to itself.
-        """
-        run = request.run
-        is_alone, self._last_run = self._last_run == run.id, run.id
-        if here or not (is_alone and self._was_quick) or self._writing or len(run.busy) > 1:
-            self.enqueue(request, here)
-            return
-        waiter = request.waiter = ThreadWaiter()
-        self.enqueue(request)
-        run_sync(waiter.wait(_QUICK))
-
-    def enqueue(self, request: CommitRequest, here: bool = False) -> None:
-        """Queues a request, and starts a writer unless one is at work."""
+        """Queues a request. With `here`, the caller writes if no other thread is writing, which saves two hand-offs."""
         leads = False
         try:
             with self._lock:
@@ -91,9 +70,7 @@ class Committer:
 
     def _drain(self) -> None:
         try:
-            began = monotonic()
             self._write_queue()
-            self._was_quick = monotonic() - began < _QUICK
             while self._more_to_write():
                 self._write_queue()
         except BaseException:  # Whoever waits has been told, and the next caller must find a working committer.

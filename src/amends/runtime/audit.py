@@ -9,7 +9,7 @@ from amends.core.verdicts import FINAL, UNFINISHED, due, has_pending_approval, s
 from amends.definition.options import is_plain_text
 from amends.errors import InvalidInput, LedgerCorrupt, RunNotFound
 from amends.ledger.protocol import PRUNED, Ledger, Record, Stored, Summary, can_prune
-from amends.runtime.host import Host
+from amends.runtime.host import RunManager
 
 Progress = Callable[[int], object] | None  # told how many runs are done so far
 _PAGE = 500
@@ -25,7 +25,7 @@ def pages(
         before = (page[-1].started_at, page[-1].run_id)
 
 
-def position_of(host: Host, run_id: str) -> tuple[float, str]:
+def position_of(host: RunManager, run_id: str) -> tuple[float, str]:
     """Where a run stands in the listing, or stood until it was pruned."""
     try:
         return host.read(run_id).summary.started_at, run_id
@@ -35,7 +35,7 @@ def position_of(host: Host, run_id: str) -> tuple[float, str]:
         raise
 
 
-def _stored_runs(host: Host, run_id: str | None, progress: Progress) -> Iterator[Stored]:
+def _stored_runs(host: RunManager, run_id: str | None, progress: Progress) -> Iterator[Stored]:
     """Every run that has events, even one that an edit has marked as pruned."""
     if run_id is not None:
         yield host.read(run_id)
@@ -53,7 +53,7 @@ def _is_pruned(stored: Stored) -> bool:
     return stored.summary.status == PRUNED and not stored.records
 
 
-def _check(host: Host, stored: Stored) -> None:
+def _check(host: RunManager, stored: Stored) -> None:
     """Checks a run's chain, and each column of its row in the index that derives from its events."""
     state, row = host.state_of(stored), stored.summary
     agenda = Agenda(state)
@@ -78,7 +78,7 @@ def _check(host: Host, stored: Stored) -> None:
             raise LedgerCorrupt(f"run {state.id!r} is listed with {column} {listed!r}, but its events say {found!r}")
 
 
-def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
+def verify(host: RunManager, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
     count = 0
     faults: dict[str, str] = {}  # by run
 
@@ -100,7 +100,7 @@ def verify(host: Host, run_id: str | None, against: Iterable[str] | None, progre
     return count
 
 
-def export(host: Host, out: TextIO, run_id: str | None, progress: Progress) -> int:
+def export(host: RunManager, out: TextIO, run_id: str | None, progress: Progress) -> int:
     """A line for each event, and after each run a line with its head."""
     count = 0
     for stored in _stored_runs(host, run_id, progress):
@@ -150,7 +150,7 @@ def _exported_runs(lines: Iterable[str]) -> Iterator[_Exported]:
         raise InvalidInput("the export is empty or cut off: it does not end with a run's head")
 
 
-def _check_against(host: Host, exported: _Exported) -> None:
+def _check_against(host: RunManager, exported: _Exported) -> None:
     run_id, seq = exported.run_id, exported.seq
     stored = host.ledger.read(run_id)
     if stored is None:
@@ -169,7 +169,7 @@ def _check_against(host: Host, exported: _Exported) -> None:
                 raise LedgerCorrupt(f"run {run_id!r} is sound, but its event {position} was edited in the export")
 
 
-def prune(host: Host, before: float, progress: Progress) -> int:
+def prune(host: RunManager, before: float, progress: Progress) -> int:
     """A run that fails its check is evidence, and stays."""
     host.check_open()
     count = 0

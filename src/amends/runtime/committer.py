@@ -25,7 +25,6 @@ class CommitRequest:
     waiter: Waiter | None = None
 
 
-Ticket = CommitRequest
 _ByRun = dict[LiveRun, list[CommitRequest]]
 
 

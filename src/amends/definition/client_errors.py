@@ -1,7 +1,7 @@
 """What one error of a client library says about its request. Classes are known by package and name, not imported."""
 
 import errno
-from collections.abc import Iterator
+from functools import lru_cache
 from traceback import walk_tb
 from types import FrameType
 from typing import Any, Literal
@@ -87,7 +87,8 @@ _GRPC_LOST = ("CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "UNKNOWN", "INTER
 def symptom(error: BaseException) -> Symptom | None:
     """What this error shows by itself, whatever led up to it. None for an answer, or an error that is not known."""
     entry: Symptom | Literal["wrapper"] | None
-    entry = next(filter(None, map(_ENTRIES.get, _class_names(error))), None)
+    cls: type = type(error)
+    entry = next(filter(None, map(_ENTRIES.get, _class_names(cls))), None)
     if entry == "wrapper" or (is_a(error, "sqlalchemy", "DBAPIError") and get(error, "connection_invalidated")):
         wrapped = _wrapped(error)
         return "unsent" if wrapped is not None and symptom(wrapped) == "unsent" else "lost"
@@ -148,11 +149,18 @@ def _postgres_symptom(error: BaseException) -> Symptom | None:
 
 def is_a(value: object, packages: str, names: str) -> bool:
     """`isinstance` for classes that may not be installed. Both arguments are lists with spaces between the items."""
-    return any(package in packages.split() and name in names.split() for package, name in _class_names(value))
+    cls: type = type(value)
+    return _derives_from(cls, packages, names)
 
 
-def _class_names(value: object) -> Iterator[tuple[str, str]]:
-    return ((str(cls.__module__).partition(".")[0], cls.__name__) for cls in type(value).__mro__)
+@lru_cache(maxsize=4096)
+def _derives_from(cls: type, packages: str, names: str) -> bool:
+    return any(package in packages.split() and name in names.split() for package, name in _class_names(cls))
+
+
+@lru_cache(maxsize=256)
+def _class_names(cls: type) -> list[tuple[str, str]]:
+    return [(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__]
 
 
 def package_of(frame: FrameType) -> str:

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Collection
+from functools import lru_cache
 
 from amends.core.events import Ending, Fault
 from amends.definition.evidence import causes
@@ -34,14 +35,27 @@ def fault(error: BaseException, secrets: Collection[str] = ()) -> Fault:
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith("amends."):
         frames = frames.tb_next
-    described = traceback.TracebackException(type(error), error, frames)
+    if error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup):
+        described, stack = traceback.TracebackException(type(error), error, frames), ""
+    else:
+        described = traceback.TracebackException(type(error), error, None)
+        stack = _stack_text(
+            tuple((at.f_code.co_filename, line, at.f_code.co_name) for at, line in traceback.walk_tb(frames))
+        )
     text = str(described)
     plain = type(error) in (Failed, Transient, Conflict, Unstorable) and text
     message = text if plain else f"{type(error).__name__}: {text}".removesuffix(": ")
     return Fault(
         message=storable(redact(message, secrets), 2_000),
-        traceback=storable(redact("".join(described.format()), secrets)),
+        traceback=storable(redact(stack + "".join(described.format()), secrets)),
     )
+
+
+@lru_cache(maxsize=256)
+def _stack_text(places: tuple[tuple[str, int, str], ...]) -> str:
+    """Formats a traceback's frames. Steps fail in the same few places, and reading their source is slow."""
+    frames = [traceback.FrameSummary(*place) for place in places]
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames)]) if frames else ""
 
 
 def storable(text: str, most: int = _MOST_TEXT) -> str:

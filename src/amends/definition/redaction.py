@@ -18,7 +18,8 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     patterns = [_pattern(secret) for secret in sorted(secrets, key=len, reverse=True) if len(secret) <= len(text)]
     if patterns:
         text = re.sub("|".join(patterns), MASK, text)
-    text = _PASSWORD.sub(rf"\1{MASK}@", _TOKEN_AS_USER.sub(rf"\1{MASK}", text))
+    if "@" in text:
+        text = _PASSWORD.sub(rf"\1{MASK}@", _TOKEN_AS_USER.sub(rf"\1{MASK}", text))
     return _WORD.sub(_without_query_values, text) if "?" in text else text
 
 

@@ -33,8 +33,8 @@ def execute(request):
 
 @pytest.fixture
 def table(server, schema):
-    server.execute(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.orders (id int PRIMARY KEY)")
-    return f"{schema}.orders"
+    server.execute(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.orders_made (id int PRIMARY KEY)")
+    return f"{schema}.orders_made"
 
 
 @needs_server

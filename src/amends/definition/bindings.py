@@ -17,10 +17,15 @@ class Memory:
 
     tools: dict[str, Tool] = field(default_factory=dict)  # by step in a saga, by name in a scope
     selves: dict[str, object] = field(default_factory=dict)
-    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # as a scope's caller passed them
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # the unrecorded ones, by step
     results: dict[str, Any] = field(default_factory=dict)  # those that could not be stored
     errors: dict[str, BaseException] = field(default_factory=dict)
     secrets: dict[str, set[str]] = field(default_factory=dict, repr=False)  # of each step that met an error
+
+    # The unrecorded arguments of calls that may have no step yet, by the identity of their stored arguments.
+    arriving: dict[int, dict[str, Any]] = field(default_factory=dict, repr=False)
+    salt: str = ""  # of the digests of withheld arguments: the run's nonce
+    saga: Saga | None = None  # the one that `run` or `start` was given, unless it is listed
 
     def all_secrets(self) -> set[str]:
         """The texts to mask in an error that belongs to no one step, and so may quote any."""

@@ -1,13 +1,15 @@
 """Filling a step's functions by name, with values rebuilt from their stored form."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from amends.definition.arguments import SELF, Arguments, kind_of
 from amends.definition.bindings import Bindings, View
 from amends.definition.function import REQUIRED, Function
 from amends.definition.job import Job
 from amends.definition.secrets import secrets_of
-from amends.definition.tool import SELF
+from amends.definition.sources import Sources
 from amends.definition.values import Codec, Unstorable, untyped
 from amends.engine.requests import Invoke
 from amends.errors import DefinitionError, Failed
@@ -39,8 +41,10 @@ class FillingJob(Job):
         fields, results = self.request.subject
         function = (saga and self.declared.args) or tool.action.function
         given, stored = {}, {}
+        inherited = {} if saga else self._withheld_from_call(fields)
+        fields = {name: value for name, value in fields.items() if kind_of(value) == "value"}
         for name, default in function.defaults.items():
-            if function is tool.action.function and name in tool.unrecorded:
+            if name in inherited or (function is tool.action.function and name in tool.unrecorded):
                 continue
             if name in results and results[name][2]:
                 if name not in self.bindings.memory.results:
@@ -55,36 +59,71 @@ class FillingJob(Job):
             elif default is REQUIRED:
                 raise Unstorable(f"it needs the result of {name}, which did not succeed")
         if function is tool.action.function:
-            return stored if len(stored) == len(tool.parameters) else tool.store_arguments(given)[0]
+            if len(stored) == len(tool.parameters):
+                return stored
+            return Arguments(tool, self.bindings.memory.salt).store(given, inherited)[0]
         given = await self.caller(function.bind(given), function.is_async)
         takes_any = self.declared.action.function.takes_any_keyword
         if not isinstance(given, Mapping) or not (takes_any or given.keys() <= self.declared.parameters.keys()):
             raise DefinitionError(f"args must return a dict with keys among: {', '.join(self.declared.parameters)}")
         if tool is not self.declared:
             given = {name: value for name, value in given.items() if name in tool.parameters}
-        stored, live = tool.store_arguments(given)
-        if live.keys() - stored.keys():
-            raise DefinitionError(
-                f"args returned {', '.join(live.keys() - stored.keys())}, which must come from provide"
-            )
+        stored, unrecorded = Arguments(tool, self.bindings.memory.salt).store(given)
+        if unrecorded:
+            raise DefinitionError(f"args returned {', '.join(unrecorded)}, which must come from provide")
         return stored
+
+    def _withheld_from_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries that a scope's alternative takes over: what was passed, and the defaults that are plain data."""
+        tool, declared = self.tool, Arguments(self.declared, self.bindings.memory.salt)
+        own = tool.unrecorded | self.declared.unrecorded
+        return {
+            name: entry
+            for name, entry in call.items()
+            if name in tool.action.function.defaults
+            and (kind := kind_of(entry)) != "value"
+            and (kind != "default" or not (name in own or declared.is_opaque(name, entry)))
+        }
+
+    def _passed(self) -> Mapping[str, Any]:
+        memory, request = self.bindings.memory, self.request
+        return memory.arriving.get(id(request.arguments), memory.arguments.get(request.step, {}))
+
+    def _sources(self) -> Sources:
+        bindings, option = self.bindings, 0 if self.tool is self.declared else self.request.option
+        stored = self.request.arguments or {}
+        return Sources(self.declared, option, stored, self._passed(), bindings.provide, bindings.memory.salt)
 
     async def _action_arguments(self) -> dict[str, Any]:
         tool, stored = self.tool, self.request.arguments or {}
         if not (stored or tool.parameters):
             return {}
-        live = self.bindings.memory.arguments.get(self.request.step, {})
-        values = {name: value for name, value in live.items() if tool is self.declared or name in tool.unrecorded}
-        for name, value in stored.items():  # never the caller's own object, which may have changed since
+        sources, values = self._sources(), {}
+        for name in sources.of_action():
             if name not in tool.parameters and not tool.action.function.takes_any_keyword:
                 raise DefinitionError(f"{tool.where} no longer takes {name!r}")
-            values[name] = _load(tool.codec(name), value, name)
-        for name, default in tool.parameters.items():
-            if name not in values and (
-                default is REQUIRED or (name in tool.unrecorded and name in self.bindings.provide)
-            ):
-                values[name] = await self._provided(name)
+            values[name] = value = await self._argument(sources, name, tool.codec(name))
+            is_bound = name in stored and kind_of(stored[name]) == "secret"
+            if is_bound and not Arguments(tool, sources.salt).is_secret(name, stored[name], value):
+                raise DefinitionError(f"{tool.where} was not called: {name!r} is not the value that its caller passed")
         return values
+
+    async def _argument(self, sources: Sources, name: str, codec: Codec) -> Any:
+        """A recorded argument is always rebuilt, since its caller's own object may have changed since."""
+        match sources.of(name):
+            case "stored":
+                return _load(codec, sources.stored[name], name)
+            case "passed":
+                return sources.passed[name]
+            case "provide":
+                return await self._provided(name)
+        tool, default = self.tool, sources.default(name)
+        if default is REQUIRED:
+            raise DefinitionError(f"step {self.request.step!r} {sources.changed_default([name])}")
+        if not (name in tool.unrecorded or name in tool.action.function.pinned):
+            with suppress(Unstorable):  # a copy, so that no call can change what the next one gets
+                return codec.load(tool.codec(name).store(default))
+        return default
 
     async def _ask(self, hook: Function, result: Any = _STORED) -> Any:
         return await self.caller(self._bind(hook, await self._fill(hook, result)), hook.is_async)
@@ -97,21 +136,21 @@ class FillingJob(Job):
         """The texts to mask in this step's errors. They are kept, since its caller may quote the error again."""
         memory, step = self.bindings.memory, self.request.step
         found = set(memory.secrets.get(step, ()))
-        for function, values in ((self.tool.action.function, memory.arguments.get(step, {})), *self.called):
+        for function, values in ((self.tool.action.function, self._passed()), *self.called):
             found.update(secrets_of(self.tool, function, values, self.request.arguments or {}))
         memory.secrets[step] = found
         return found
 
     async def _fill(self, hook: Function, result: Any = _STORED) -> dict[str, Any]:
         tool, request, memory = self.tool, self.request, self.bindings.memory
-        stored, values = request.arguments or {}, {}
-        for name in (*hook.defaults, *(stored if hook.takes_any_keyword else ())):
-            if name in stored and not (name == "result" and name not in tool.parameters and name in hook.defaults):
-                values[name] = _load(hook.codec_or(name, tool.codec(name)), stored[name], name)
-            elif name in tool.parameters or name in SELF:
-                default = tool.parameters.get(name, REQUIRED)
-                has_default = default is not REQUIRED and name not in self.bindings.provide
-                values[name] = default if has_default else await self._provided(name)
+        sources, values = self._sources(), {}
+        keywords = (name for name in sources.keywords() if name not in hook.pinned) if hook.takes_any_keyword else ()
+        for name in (*hook.defaults, *keywords):
+            is_keyword = name in sources.stored and not (name == "result" and name in hook.defaults)
+            if name in SELF and name not in sources.stored:
+                values[name] = await self._provided(name)
+            elif name in tool.parameters or (is_keyword and kind_of(sources.stored[name]) != "default"):
+                values[name] = await self._argument(sources, name, hook.codec_or(name, tool.codec(name)))
             elif name == "result" and result is not _STORED:
                 values[name] = result
             elif name == "result" and request.step in memory.results:

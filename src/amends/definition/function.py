@@ -48,7 +48,9 @@ class Function:
         self.fn, self.where, self.is_async = fn, where, is_async(fn)
         self.wraps_async = is_async(inspect.unwrap(fn, stop=is_async))
         every = self.signature.parameters.values()
-        self.defaults = {p.name: p.default for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self.parameters = {p.name: p.default for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self.pinned: Mapping[str, Any] = _pinned(fn)
+        self.defaults = {name: default for name, default in self.parameters.items() if name not in self.pinned}
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in every)
         self._positional = [p.name for p in every if p.kind is p.POSITIONAL_ONLY]
         self._written = {p.name: p.annotation for p in every} | {"return": self.signature.return_annotation}
@@ -98,6 +100,12 @@ class Function:
         if type(value) is CoroutineType:
             self.returned_awaitable = True
         return value
+
+
+def _pinned(fn: Callable[..., Any]) -> dict[str, Any]:
+    """The keywords that a partial fixes. They look like defaults in its signature, but are never filled by name."""
+    fn = inspect.unwrap(fn, stop=lambda each: isinstance(each, partial))
+    return {**_pinned(fn.func), **fn.keywords} if isinstance(fn, partial) else {}
 
 
 def _classes_in_scope() -> dict[str, Any]:

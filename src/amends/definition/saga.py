@@ -12,9 +12,11 @@ from pydantic import BaseModel, ValidationError
 
 from amends.core.rules import MAX_STEPS, Rules
 from amends.definition import options as checks
+from amends.definition.arguments import SELF
+from amends.definition.captures import Captures
 from amends.definition.function import REQUIRED, Function, Unresolved
 from amends.definition.options import Duration, StepOptions
-from amends.definition.tool import SELF, Tool, tool_of
+from amends.definition.tool import Tool, tool_of
 from amends.definition.values import Codec, Unstorable, as_text, codec_for, describe_invalid, holds_bytes, untyped
 from amends.errors import DefinitionError, InvalidInput
 
@@ -90,7 +92,7 @@ class Saga:
             if "compensate" in options or "correct" in options:
                 inherited |= {"compensate": None, "correct": None}
             tool = Tool(decorated.name, where, decorated.action.function.fn, {**inherited, **options})
-            tool.owner, tool.inner = decorated.owner, decorated.inner
+            tool.owner, tool.owner_captures, tool.inner = decorated.owner, decorated.owner_captures, decorated.inner
         else:
             tool = Tool(f"{self.name}/{name}", where, run, options)
         tool.alternatives = tuple(map(copy.copy, tool.alternatives))
@@ -120,6 +122,14 @@ class Saga:
     def tools(self) -> Mapping[str, Tool]:
         return {name: tool for part in self._steps for name, (_, tool) in part.items()}
 
+    @cached_property
+    def captures(self) -> Captures:
+        parts = {name: tool.captures for name, tool in self.tools.items()}
+        for name, tool in self.tools.items():
+            options = enumerate((tool, *tool.alternatives))
+            parts |= {f"{name}#{number}": each.owner_captures for number, each in options if each.owner_captures}
+        return Captures.joined(parts)
+
     @staticmethod
     def _wanted(tool: Tool) -> Iterator[tuple[Function, str]]:
         """The parameters that are filled from the input or from earlier results."""
@@ -127,7 +137,8 @@ class Saga:
             yield from ((tool.args, name) for name in tool.args.defaults)
             return
         for each in (tool, *tool.alternatives):
-            yield from ((each.action.function, name) for name in each.parameters if name not in each.unrecorded)
+            function = each.action.function
+            yield from ((function, name) for name in function.defaults if name not in each.unrecorded)
 
     def _check_fillable(self, tool: Tool, index: int, fields: Collection[str] | None) -> None:
         for function, name in self._wanted(tool) if fields is not None else ():
@@ -170,7 +181,7 @@ class Saga:
                     for source in (earlier, *earlier.alternatives):
                         source.result_codec = source.result_codec.read_by(function.codec_or(name, untyped()))
             rules[step] = tool.rules(
-                fills_arguments=bool(wanted or tool.args),
+                fills_arguments=bool(wanted or tool.args or tool.default_digests),
                 depends_on=tuple(dict.fromkeys((*tool.depends_on, *uses))),
                 uses=uses or None,
             )

@@ -1,6 +1,6 @@
 """Which texts of a call are kept out of the ledger, and so must be kept out of its error text."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -8,26 +8,27 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from amends.definition.frameworks import is_context
+from amends.core.values import is_withheld
+from amends.definition.arguments import SELF
 from amends.definition.function import Function
-from amends.definition.tool import SELF, SPECIAL, Tool
+from amends.definition.tool import SPECIAL, Tool
 from amends.definition.values import SECRETS
 
 _SHORTEST_DEFAULT = 4  # shorter defaults, such as "," or "usd", would be masked all over ordinary text
 _SHORTEST_PART = 8  # of text inside a larger value
 
 
-def secrets_of(tool: Tool, function: Function, values: Mapping[str, Any], stored: Container[str]) -> Iterator[str]:
+def secrets_of(tool: Tool, function: Function, values: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
     """The texts that one of a tool's functions got, passed, provided or by default, which the ledger does not show."""
-    for name, value in {**function.defaults, **values}.items():
+    for name, value in {**function.parameters, **values}.items():
         is_filled_by_us = name in values and name in SPECIAL and name not in tool.parameters
         if name in SELF or is_filled_by_us or isinstance(value, Enum):
             continue
         with suppress(Exception):  # a value that cannot be read must not lose the call's outcome
             if name in tool.unrecorded:
-                if not is_context(tool.action.function.annotation(name)):  # a framework's holds the whole conversation
+                if name not in tool.injected:  # a framework's holds the whole conversation
                     yield from texts_in(value)
-            elif name not in stored:
+            elif name not in stored or is_withheld(stored[name]):
                 yield from texts_in(value, _SHORTEST_DEFAULT)
 
 

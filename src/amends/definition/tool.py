@@ -1,8 +1,6 @@
 """A function with its options, checked: what a saga step and a decorated tool both are."""
 
 import copy
-import hashlib
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -10,15 +8,16 @@ from typing import Any, get_args
 
 from amends.core.rules import Choice, Compensability, Rules
 from amends.definition import options as checks
+from amends.definition.arguments import SELF, Arguments, digest_defaults
 from amends.definition.call import Call
+from amends.definition.captures import Captures
 from amends.definition.frameworks import is_context
 from amends.definition.function import REQUIRED, Function, Unresolved
 from amends.definition.options import CallOptions, Compensation, StepOptions
 from amends.definition.shapes import result_shape
-from amends.definition.values import SECRETS, Codec, Unstorable, is_secret, untyped
+from amends.definition.values import Codec, is_secret, untyped
 from amends.errors import DefinitionError, InvalidInput
 
-SELF = ("self", "cls")
 SPECIAL = ("result", "snapshot", "error", "report")
 _STEP_HOOKS = ("idempotency_key", "target", "snapshot", "record", "external_id")
 _UNDOING: dict[str, tuple[str | None, ...]] = {
@@ -40,6 +39,7 @@ def tool_of(fn: object) -> "Tool | None":
         return tool
     tool = copy.copy(tool)
     tool.owner = getattr(fn, "__self__", None)
+    tool.owner_captures = None if tool.owner is None else Captures.of([tool.owner])
     if plain is not tool.wrapper and callable(plain):  # other decorators lie on top of ours, and must still run
         tool.action = copy.copy(tool.action)
         tool.action.function = Function(plain, tool.where)
@@ -52,6 +52,7 @@ class Tool:
     inner: Callable[..., Any] | None = None  # a decorated function that our own function may call, being its wrapper
     inner_undo: Callable[..., Any] | None = None  # likewise for the compensation
     owner: object = None  # its `self`, if that is known beforehand
+    owner_captures: Captures | None = None  # of the object that a decorated method was bound to
 
     def __init__(self, name: str, where: str, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
         checks.check_names(where, options, StepOptions.__annotations__)
@@ -91,12 +92,27 @@ class Tool:
             if parameter not in self.parameters and not self.action.function.takes_any_keyword:
                 raise DefinitionError(f"{where}: unrecorded names {parameter!r}; it has {_listed(self.parameters)}")
         self._check_hooks()
+        self.default_digests = digest_defaults(self.parameters)
+        self._captures = self._find_captures()  # now, before any call changes what its functions hold
         with suppress(Unresolved):  # it may be defined further down its module
             self.check_types()
 
     @property
     def parameters(self) -> Mapping[str, Any]:
-        return self.action.function.defaults
+        """Each parameter's default, or the value that a partial pins it to."""
+        return self.action.function.parameters
+
+    @property
+    def captures(self) -> Captures:
+        if not self._captures.complete:  # a closure's variable may have been assigned since
+            self._captures = self._find_captures()
+            self._captures.complete = True
+        return self._captures
+
+    def _find_captures(self) -> Captures:
+        calls = [call for tool in (self, *self.alternatives) for call in (tool.action, tool.compensation) if call]
+        acting = [*(call.function for call in calls), *([self.args] if self.args else [])]
+        return Captures.of((each.fn for each in acting), (hook.fn for call in calls for hook in call.hooks.values()))
 
     @property
     def read_only(self) -> bool:
@@ -193,10 +209,17 @@ class Tool:
     def unrecorded(self) -> frozenset[str]:
         function = self.action.function
         found = {*self._named_unrecorded, *(name for name in list(self.parameters)[:1] if name in SELF)}
-        for name in self.parameters.keys() - found:
-            annotation = function.annotation(name)
-            if is_secret(annotation) or is_context(annotation):
-                found.add(name)
+        secrets = (name for name in self.parameters.keys() - found if is_secret(function.annotation(name)))
+        return frozenset({*found, *secrets, *self.injected})
+
+    @cached_property
+    def injected(self) -> frozenset[str]:
+        """The parameters that a framework fills with its own state."""
+        found = set()
+        for name in self.parameters:
+            with suppress(Unresolved):  # a client's type is often imported for type checkers only
+                if is_context(self.action.function.annotation(name)):
+                    found.add(name)
         return frozenset(found)
 
     @cached_property
@@ -242,14 +265,6 @@ class Tool:
                 fix = "pass the bound method" if name in SELF else f"add Orchestrator(provide={{{name!r}: ...}})"
                 raise DefinitionError(f"{self.where} needs {name!r}, which is never stored; {fix}")
 
-    def misfit(self, stored: Mapping[str, Any] | None) -> str | None:
-        """Why arguments that were stored earlier cannot fill today's parameters."""
-        if stored is None or self.action.function.takes_any_keyword:
-            return None
-        required = {name for name, default in self.parameters.items() if default is REQUIRED} - self.unrecorded
-        changed = (stored.keys() - self.parameters.keys()) | (required - stored.keys())
-        return f"its parameters have changed ({', '.join(sorted(changed))})" if changed else None
-
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         signature = self.action.function.signature
         try:
@@ -264,31 +279,8 @@ class Tool:
         return bound
 
     def store_arguments(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The stored form of a call's arguments, defaults included, and the values to pass on."""
-        stored, live = {}, {}
-        for name, value in {**self.parameters, **given}.items():
-            if name in self.unrecorded or isinstance(value, SECRETS):
-                if name in given:
-                    live[name] = value
-            elif value is REQUIRED:
-                raise InvalidInput(f"{self.where} was not called: its argument {name!r} is missing")
-            elif name not in given or value is self.parameters.get(name, REQUIRED):
-                with suppress(Unstorable):  # a default is the function's own business, and it still has it
-                    stored[name] = self.codec(name).store(value)
-            else:
-                try:
-                    live[name] = self.codec(name).validate(value)
-                    stored[name] = self.codec(name).dump(live[name])
-                except Unstorable as error:
-                    raise InvalidInput(
-                        f"{self.where} was not called: its argument {name!r} is refused: {error}"
-                    ) from None
-        return stored, live
-
-    def fingerprint(self, stored: Mapping[str, Any]) -> str:
-        """Equal for equal calls, in any process."""
-        arguments = {name: self.codec(name).comparable(value) for name, value in stored.items()}
-        return hashlib.sha256(json.dumps([self.name, arguments], sort_keys=True).encode()).hexdigest()[:32]
+        """`Arguments.store` outside any run, for comparing calls in memory. Its digests have no salt."""
+        return Arguments(self, "").store(given)
 
     def rules(self, *, fills_arguments: bool = False, **more: Any) -> Rules:
         self.check_types()
@@ -331,21 +323,6 @@ class Tool:
                         f"{other.where} needs {name!r}; as an alternative it has {_listed(self.parameters)}"
                     )
         return self.rules()
-
-
-def misfit(recorded: Rules, declared: Rules) -> str | None:
-    """Why a run recorded under one set of rules cannot go on with today's definition."""
-    if (recorded.compensation is None, recorded.pivot) != (declared.compensation is None, declared.pivot):
-        return f"it was {recorded.compensability}{' and a pivot' if recorded.pivot else ''}, and that has changed"
-    for then, now in ((recorded.action, declared.action), (recorded.compensation, declared.compensation)):
-        if then and now and (gone := set(then.hooks) - set(now.hooks) - {"arguments"}):
-            return f"it no longer has its {', '.join(sorted(gone))}"
-        if then and now and then.idempotent and not now.idempotent:
-            return "it is no longer idempotent"
-    earlier, later = recorded.alternatives or (), declared.alternatives or ()
-    if [each.tool for each in earlier] != [each.tool for each in later[: len(earlier)]]:
-        return "its alternatives have changed"
-    return next(filter(None, map(misfit, earlier, later)), None)
 
 
 def _if_hook(value: object) -> object:

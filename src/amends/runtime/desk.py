@@ -20,6 +20,7 @@ from amends.report import history as trail
 from amends.report.model import Approval, Entry, Report
 from amends.report.todo import approval_of
 from amends.runtime.audit import pages, position_of
+from amends.runtime.blocking import run_obstacle
 from amends.runtime.driver import Driver
 from amends.runtime.host import Host
 from amends.runtime.live import LiveRun
@@ -48,7 +49,7 @@ def report(host: Host, stored: Stored) -> Report:
     state = agenda.state
     has_definitions = registry.tools if state.is_scope else registry.sagas
     if has_definitions and stored.summary.status in UNFINISHED and not stored.summary.owner and due(agenda) is not None:
-        return host.report(agenda, registry.obstacle(state, registry.memory_of(state)))
+        return host.report(agenda, run_obstacle(registry, agenda, host.clock.now()))
     return host.report(agenda)
 
 
@@ -150,7 +151,7 @@ async def resolve(
 def store_result(registry: Registry, state: RunState, name: str, decision: str, result: Any) -> Any:
     """Checked against the step's own type, where this process has its definition, and else against its outline."""
     step, saga = state.steps.get(name), registry.saga_of(state)
-    tool = step and (saga.tools.get(name) if saga else registry.tools.get(step.declared.tool))
+    tool = step and (saga.tools.get(name) if saga else registry.memory_of(state).tools.get(step.declared.tool))
     try:
         stored = untyped().store(result)
         if str(decision).strip().lower() not in ("happened", "retry"):

@@ -16,6 +16,7 @@ from amends.engine.requests import Procedure
 from amends.errors import LedgerCorrupt, LedgerError, RunBusy, RunClosed, RunNotFound
 from amends.ledger.protocol import Summary
 from amends.report.model import Report, Todo
+from amends.runtime.blocking import claim, report_without_blocking, unless_blocked
 from amends.runtime.clock import monotonic
 from amends.runtime.driver import Driver
 from amends.runtime.host import RunManager
@@ -73,12 +74,9 @@ def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report
         time = due(agenda)
         wanted = stored.summary.owner or agenda.current().moving or (time is not None and time <= manager.clock.now())
         notice = manager.settings.has_on_attention and unnoticed(agenda)
-        if not (wanted or notice or (ask_again and unanswered_lookups(agenda))):
+        if not (wanted or notice or state.blocked or (ask_again and unanswered_lookups(agenda))):
             return None
-        if obstacle := manager.registry.obstacle(state, manager.registry.memory_of(state)):
-            get_logger(run_id=run_id).warning("run lacks its definition")
-            return manager.report(agenda, obstacle)
-        return manager.claim(stored, state)
+        return report_without_blocking(manager, agenda, bool(wanted)) or claim(manager, stored, state)
     except (RunBusy, RunNotFound):
         return None
 
@@ -117,7 +115,7 @@ class _Mover:
             if self.stopping:
                 _halt(run)
             procedure = _recovery(run, manager.dead_workers(run), patience, ask_again)
-            return await manager.run_owned(self.driver, run, procedure), True
+            return await manager.run_owned(self.driver, run, unless_blocked(manager.registry, run, procedure)), True
         except (RunBusy, RunClosed):
             return None, True
         finally:

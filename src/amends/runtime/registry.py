@@ -1,65 +1,36 @@
-"""The definitions that an orchestrator can move runs with. Nothing is ever imported by a name from the ledger."""
+"""The definitions that an orchestrator can move runs with. Nothing is ever imported by a name from the ledger.
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping
+A listed definition serves any run of its name, unless the run recorded a `code` that the definition does not have.
+A definition that was only given to `run` or called in a scope may hold one request's data, so it serves that run alone.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from amends.core import events as ev
 from amends.core.decisions import why_no_undo
-from amends.core.rules import Rules
 from amends.core.state import RunState
 from amends.core.step import Step
+from amends.definition.arguments import SELF
 from amends.definition.bindings import Memory
+from amends.definition.captures import Captures
+from amends.definition.compatibility import gates_to_add, saga_incompatibility, step_incompatibility
 from amends.definition.frameworks import function_of
-from amends.definition.function import REQUIRED
 from amends.definition.saga import Saga
-from amends.definition.tool import SELF, Tool, misfit, tool_of
+from amends.definition.tool import Tool, tool_of
 from amends.errors import DefinitionError
+from amends.runtime.cache import BoundedCache
 
+# There are limits because another process may finish a run without this one hearing of it.
 _MOST_REMEMBERED = 10_000
+_MOST_SHARING_A_SAGA = 200_000  # such runs keep no definition of their own alive
+_OTHER_CODE = (
+    "was made by other code than the {what} that is registered here, such as another request's closure or the same"
+    " method of another object. List its own definition in Orchestrator({option}=[...]), and recover again."
+)
 
-
-def _keep(kept: OrderedDict[Any, Any], key: object, value: object) -> None:
-    kept[key] = value
-    if len(kept) > _MOST_REMEMBERED:
-        kept.popitem(last=False)
-
-
-def _misfit(step: Step, tool: Tool, rules: Rules) -> str | None:
-    filled = not step.option or step.action.attempts
-    return misfit(step.declared, rules) or tool.option(step.option).misfit(step.arguments if filled else None)
-
-
-def saga_obstacle(state: RunState, saga: Saga | None, provided: Collection[str]) -> str | None:
-    """Why that definition cannot move that run."""
-    what = f"saga {state.start.saga!r} version {state.start.version}"
-    if saga is None:
-        return f"{what} is not registered here. Add it to Orchestrator(sagas=[...]), and recover again."
-    fix = "Register the definition that the run began with, and give the new one a higher version."
-    if list(saga.tools) != list(state.steps):
-        return f"{what} began with the steps {', '.join(state.steps)}, and now has {', '.join(saga.tools)}. {fix}"
-    try:
-        saga.check_provided(provided)
-    except DefinitionError as error:
-        return f"{error}."
-    for name, step in state.steps.items():
-        reason = _misfit(step, saga.tools[name], saga.rules[name])
-        if reason or not set(saga.rules[name].uses or ()) <= set(step.declared.uses or ()):
-            return f"step {name!r} of {what} no longer fits: {reason or 'it now uses other results'}. {fix}"
-    return None
-
-
-def added_gates(state: RunState, now: float, saga: Saga | None, memory: Memory) -> list[ev.Event]:
-    """The events that put a run under the gates of today's definitions, where those fit it."""
-    events: list[ev.Event] = []
-    for name, step in state.steps.items():
-        tool = memory.tools.get(step.declared.tool)
-        today = saga.rules.get(name) if saga else tool and tool.scope_rules
-        if today and today != step.declared and not misfit(step.declared, today):
-            rules = step.declared.with_gates_of(today)
-            if rules != step.declared:
-                events.append(ev.GatesAdded(at=now, step=name, rules=rules))
-    return events
+_Memories = BoundedCache[tuple[str, str], Memory]  # by run id and nonce
 
 
 class Registry:
@@ -67,8 +38,11 @@ class Registry:
         self.provide = provide
         self.sagas: dict[tuple[str, int], Saga] = {}
         self.tools: dict[str, Tool] = {}
-        self._memories: OrderedDict[str, Memory] = OrderedDict()
-        self._own_sagas: OrderedDict[tuple[str, int], Saga] = OrderedDict()  # by run and version
+        self._called: set[str] = set()  # the names of tools that scopes have called
+        self._first_given: dict[tuple[str, int], Saga] = {}
+        self._unfinished = _Memories(_MOST_REMEMBERED)
+        self._sharing = _Memories(_MOST_SHARING_A_SAGA)  # unfinished runs of the first saga given under its name
+        self._finished = _Memories(_MOST_REMEMBERED)
         for name, given in (("sagas", sagas), ("tools", tools)):
             if not isinstance(given, Iterable):
                 raise DefinitionError(f"Orchestrator: {name} must be a list, not {given!r}")
@@ -89,71 +63,180 @@ class Registry:
             raise DefinitionError(f"expected a Saga, not {saga!r}")
         saga.check_provided(self.provide)
 
+    def code_of_saga(self, saga: Saga, run_id: str) -> str | None:
+        """What a new run records, so that no namesake serves it. None if any listed namesake may."""
+        listed = self.sagas.get((saga.name, saga.version))
+        return None if listed is saga else saga.captures.code(listed.captures if listed else None, run_id)
+
+    def code_of_tool(self, tool: Tool, owner: object, run_id: str) -> str | None:
+        """The same for a scope's step. It has two parts, since a method listed unbound gets its object by `provide`."""
+        listed = self.tools.get(tool.name)
+        code = None if listed is tool else tool.captures.code(listed.captures if listed else None, run_id)
+        owners_code = None
+        if owner is not None and (listed is None or listed.owner_captures):
+            owners_code = Captures.of([owner]).code(listed.owner_captures if listed else None, run_id)
+        return f"{code or ''}.{owners_code}" if owners_code else code
+
     def saga_of(self, state: RunState) -> Saga | None:
-        name, version = state.start.saga or "", state.start.version or 0
-        own = self._own_sagas.get((state.id, version))
-        return own if own is not None and own.name == name else self.sagas.get((name, version))
-
-    def add_saga(self, saga: Saga, run_id: str) -> None:
-        """A saga that is built for each request may hold that request's data, so it serves its own run only."""
-        self._own_sagas.pop((run_id, saga.version), None)
-        if self.sagas.setdefault((saga.name, saga.version), saga) is not saga:
-            _keep(self._own_sagas, (run_id, saga.version), saga)
-
-    def add_tool(self, tool: Tool) -> None:
-        self.tools.setdefault(tool.name, tool)
+        """The saga that this orchestrator was given for that run, or else the listed one if it made the run."""
+        own = self._own(state)
+        if own is not None and own.saga is not None and own.saga.name == state.start.saga:
+            return own.saga
+        listed, code = self._listed_saga(state), state.start.code
+        return listed if listed is None or code is None or listed.captures.made(code, state.id) else None
 
     def memory_of(self, state: RunState) -> Memory:
-        """What this process remembers of a run, with registered tools for the rest."""
-        memory = self._memories.get(state.id) or Memory()
-        for name in state.tools.keys() - memory.tools.keys():
-            if name in self.tools:
-                memory.tools[name] = self.tools[name]
+        """What this process remembers of a run, with listed tools for the rest, where they made its steps."""
+        memory = self._own(state) or Memory(salt=state.start.nonce)
+        if names := (state.tools.keys() - memory.tools.keys()) & self.tools.keys():
+            codes = {(step.declared.tool, step.code) for step in state.steps.values() if step.code}
+            names -= {name for name, code in codes if name in names and not self._listed_made(name, code, state.id)}
+            memory.tools.update((name, self.tools[name]) for name in names)
         return memory
 
+    def adopt_saga(self, state: RunState, memory: Memory, saga: Saga) -> None:
+        """Makes the saga that `run` or `start` was given serve that run from now on."""
+        listed, memory.salt = self._listed_saga(state) is saga, state.start.nonce
+        memory.saga = None if listed and state.start.code is None else saga
+        if memory.saga is not None and self._own(state) is None:
+            self._keep(state, memory)
+
+    def disown(self, state: RunState, memory: Memory) -> None:
+        """Takes back `adopt_saga` for a new run whose id turned out to be another caller's."""
+        if self._own(state) is memory:
+            self._drop(state)
+
+    def adopt_tool(self, state: RunState, memory: Memory, tool: Tool) -> None:
+        """Makes the tool that a scope called serve that run from now on."""
+        memory.tools[tool.name], memory.salt = tool, state.start.nonce
+        self._called.add(tool.name)
+        if self.tools.get(tool.name) is not tool:
+            self._keep(state, memory)
+
     def remember(self, state: RunState, memory: Memory) -> None:
-        self._memories.pop(state.id, None)
-        if not state.finished:
-            if memory.tools or memory.results:
-                _keep(self._memories, state.id, memory)
-        elif memory.tools and why_no_undo(state) is None and self._has_its_own(memory):
-            _keep(self._memories, state.id, Memory(memory.tools, memory.selves))
+        """Keeps what a later recovery or `undo` needs of a run that this process lets go of.
+
+        An unrecorded argument is kept only for a call that is still to be made. The caller may have closed the others.
+        """
+        if not state.finished and (memory.saga or memory.tools or memory.results):
+            passed = dict(memory.arguments).items()
+            unmade = {name: values for name, values in passed if _is_unmade(state.steps.get(name))}
+            self._keep(state, replace(memory, arguments=unmade))
+        elif self._has_its_own(memory) and why_no_undo(state) is None:
+            self._keep(state, Memory(memory.tools, memory.selves, salt=memory.salt, saga=memory.saga))
+        else:
+            self._drop(state)
+
+    def lacks_name(self, state: RunState, memory: Memory) -> bool:
+        """True if this orchestrator has nothing at all under the name of the run's saga, or of one of its tools."""
+        if state.is_scope:
+            known = memory.tools.keys() | self.tools.keys()
+            return any(step.declared.tool not in known for step in _open_steps(state))
+        return memory.saga is None and self._listed_saga(state) is None
+
+    def obstacle(self, state: RunState, memory: Memory, *, entering: bool = False) -> str | None:
+        """Why this process cannot move that run. A caller who is `entering` a scope may bring its tools along."""
+        if not state.is_scope:
+            saga = self.saga_of(state)
+            reason = saga_incompatibility(state, saga or self._listed_saga(state), self.provide)
+            if saga is None and reason is None:
+                return f"this run of saga {state.start.saga!r} {_OTHER_CODE.format(what='saga', option='sagas')}"
+            return reason
+        for step in _open_steps(state):
+            name = step.declared.tool
+            if (tool := memory.tools.get(name)) is not None:
+                if reason := self._step_obstacle(step, tool, memory):
+                    return reason
+            elif not (entering and (name in self.tools or name in self._called) and _can_wait_for_caller(step)):
+                return self.missing_tool(step)
+        return None
+
+    def tool_obstacle(self, state: RunState, tool: Tool, memory: Memory) -> str | None:
+        """Why that tool cannot serve a scope's steps of its name."""
+        steps = (step for step in _open_steps(state) if step.declared.tool == tool.name)
+        return next(filter(None, (self._step_obstacle(step, tool, memory) for step in steps)), None)
+
+    def missing_tool(self, step: Step) -> str:
+        name = step.declared.tool
+        if name in self.tools:
+            return f"step {step.name!r} {_OTHER_CODE.format(what=f'tool {name!r}', option='tools')}"
+        return f"tool {name!r} is not registered here. Add it to Orchestrator(tools=[...]), and recover again."
+
+    def _step_obstacle(self, step: Step, tool: Tool, memory: Memory) -> str | None:
+        try:
+            reason = step_incompatibility(step, tool, tool.scope_rules)
+            needed = tool.unrecorded & tool.named_by_hooks
+            tool.check_provided(needed - set(SELF if tool.name in memory.selves else ()), self.provide)
+        except DefinitionError as error:
+            return f"{error}."
+        if reason:
+            return f"tool {tool.name!r} no longer fits step {step.name!r}: {reason}. Register the tool as it was."
+        return None
+
+    def _listed_saga(self, state: RunState) -> Saga | None:
+        return self.sagas.get((state.start.saga or "", state.start.version or 0))
+
+    def _listed_made(self, name: str, code: str, run_id: str) -> bool:
+        code, _, owners_code = code.partition(".")
+        owner = self.tools[name].owner_captures
+        return self.tools[name].captures.made(code, run_id) and (owner is None or owner.made(owners_code, run_id))
+
+    def _own(self, state: RunState) -> Memory | None:
+        key = state.id, state.start.nonce
+        return self._unfinished.get(key) or self._sharing.get(key) or self._finished.get(key)
+
+    def _keep(self, state: RunState, memory: Memory) -> None:
+        kept, saga = self._unfinished, memory.saga
+        if state.finished:
+            kept = self._finished
+        elif saga is not None and self._first_given.setdefault((saga.name, saga.version), saga) is saga:
+            kept = self._sharing
+        kept[state.id, state.start.nonce] = memory
+        self._drop(state, but_from=kept)
+
+    def _drop(self, state: RunState, but_from: _Memories | None = None) -> None:
+        for kept in (self._unfinished, self._sharing, self._finished):
+            if kept is not but_from:
+                kept.pop((state.id, state.start.nonce), None)
 
     def _has_its_own(self, memory: Memory) -> bool:
-        """Whether an `undo` with the registered tools would act through another request's closure or object."""
+        """Whether the listed definitions alone could not `undo` the run."""
         for name, tool in memory.tools.items():
-            known = self.tools[name]
-            other_owner = known.owner is not None and memory.selves.get(name, known.owner) is not known.owner
-            if known.wrapper is not tool.wrapper or other_owner:
+            listed = self.tools.get(name)
+            if listed is None or listed.wrapper is not tool.wrapper:
                 return True
-        return False
+            if listed.owner is not None and memory.selves.get(name, listed.owner) is not listed.owner:
+                return True
+        return memory.saga is not None
 
-    def obstacle(self, state: RunState, memory: Memory) -> str | None:
-        """Why this process cannot move that run."""
-        if not state.is_scope:
-            return saga_obstacle(state, self.saga_of(state), self.provide)
-        for step in state.steps.values():
-            name, action = step.declared.tool, step.action
-            undoable = step.rules.compensation is not None and action.may_have_effect and not state.pivot
-            if not (
-                undoable
-                or action.verdict is None
-                or action.running
-                or step.has_alternative
-                or step.on_failure == "hook"
-            ):
-                continue
-            if (tool := memory.tools.get(name)) is None:
-                return f"tool {name!r} is not registered here. Add it to Orchestrator(tools=[...]), and recover again."
-            try:
-                reason = _misfit(step, tool, tool.scope_rules)
-                needed = set(tool.unrecorded & tool.named_by_hooks)
-                if action.verdict is None and not action.attempts and state.phase == "committed":
-                    needed |= {each for each in tool.unrecorded if tool.parameters.get(each) is REQUIRED}
-                    needed -= memory.arguments.get(step.name, {}).keys()
-                tool.check_provided(needed - set(SELF if name in memory.selves else ()), self.provide)
-            except DefinitionError as error:
-                return f"{error}."
-            if reason:
-                return f"tool {name!r} no longer fits step {step.name!r}: {reason}. Register the tool as it was."
-        return None
+
+def added_gates(state: RunState, now: float, saga: Saga | None, memory: Memory) -> list[ev.Event]:
+    """A definition that does not fit the run adds no gate, or the one that does fit would no longer."""
+    gates = gates_to_add(state, now, saga, memory.tools)
+    if not gates:
+        return gates
+    if saga is not None:
+        options = (each for tool in saga.tools.values() for each in (tool, *tool.alternatives))
+        provided = {name for each in options for name in each.unrecorded}  # a lack of `provide` does not matter here
+        return [] if saga_incompatibility(state, saga, {*provided, *SELF}) else gates
+    tools = ((step, memory.tools.get(step.declared.tool)) for step in _open_steps(state))
+    return [] if any(tool and step_incompatibility(step, tool, tool.scope_rules) for step, tool in tools) else gates
+
+
+def _open_steps(state: RunState) -> Iterator[Step]:
+    """The steps of a scope whose tool may still be needed."""
+    for step in state.steps.values():
+        action = step.action
+        undoable = step.rules.compensation is not None and action.may_have_effect and not state.pivot
+        if undoable or action.running or _is_unmade(step) or step.on_failure == "hook":
+            yield step
+
+
+def _is_unmade(step: Step | None) -> bool:
+    return step is not None and (step.action.verdict is None or step.has_alternative)
+
+
+def _can_wait_for_caller(step: Step) -> bool:
+    """Taking over a call in flight, and asking a lookup again, need the tool before the caller can bring it."""
+    calls = (call for call in (step.action, step.compensation) if call is not None)
+    return not any(call.running or (call.in_doubt and "lookup" in call.rules.hooks) for call in calls)

@@ -9,6 +9,7 @@ from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.state import RunState
 from amends.core.verdicts import FINAL, status
+from amends.definition.compatibility import saga_incompatibility
 from amends.definition.options import label
 from amends.definition.saga import Saga
 from amends.definition.values import Unstorable, untyped
@@ -18,10 +19,10 @@ from amends.engine.run import Run
 from amends.errors import InvalidInput, Paused, RunMismatch, RunNotFound, SagaFailed
 from amends.ledger.protocol import PRUNED, Stored
 from amends.report.model import Report
+from amends.runtime.blocking import claim
 from amends.runtime.driver import Driver
 from amends.runtime.host import RunManager
 from amends.runtime.live import AlreadyStarted, LiveRun
-from amends.runtime.registry import saga_obstacle
 from amends.runtime.threads import run_sync, running_loop
 
 
@@ -118,6 +119,7 @@ class SagaCall(Submission):
             if run.halt is None:
                 self.host.wake_workers()
                 break
+            self.host.registry.disown(run.state, run.bindings.memory)
             self.may_exist = True
         return self.run_id
 
@@ -132,6 +134,8 @@ class SagaCall(Submission):
             procedure = drive(run) if found is None else resume(run, host.dead_workers(run))
             report = await host.run_owned(driver, run, procedure, caller=True, detach=detach)
         except AlreadyStarted:  # Another caller created it just now.
+            if isinstance(run, LiveRun):
+                host.registry.disown(run.state, run.bindings.memory)
             self.may_exist = True
             return await self.run(driver, check, detach)
         finally:
@@ -145,12 +149,12 @@ class SagaCall(Submission):
         finally:
             run.replies.clear()  # their tracebacks lead back to the run, which only the collector could then free
 
-    def _register(self) -> None:
-        self.host.registry.add_saga(self.saga, self.run_id)
-
     def _create(self, owned: bool) -> LiveRun:
-        self._register()
-        return self.host.create(self.run_id, self.saga, owned, **self.start_fields())
+        host, saga = self.host, self.saga
+        code = host.registry.code_of_saga(saga, self.run_id)
+        run = host.create(self.run_id, saga, owned, code=code, **self.start_fields())
+        host.registry.adopt_saga(run.state, run.bindings.memory, saga)
+        return run
 
     def _existing(self) -> tuple[Stored, RunState] | None:
         try:
@@ -171,12 +175,11 @@ class SagaCall(Submission):
         if status(agenda) in FINAL:
             return host.report(agenda)
         saga = self.saga if state.start.version == self.saga.version else registry.saga_of(state)
-        if obstacle := saga_obstacle(state, saga, registry.provide):
+        if obstacle := saga_incompatibility(state, saga, registry.provide):
             raise RunMismatch(f"run {self.run_id!r} cannot go on: {obstacle}")
-        self._register()
-        run = host.claim(stored, state)
-        run.bindings.saga = saga
-        return run
+        if saga is self.saga:
+            registry.adopt_saga(state, registry.memory_of(state), saga)
+        return claim(host, stored, state)
 
 
 def abandon(host: RunManager, taken: object) -> None:

@@ -24,6 +24,7 @@ from amends.definition.tool import Tool
 from amends.engine.scope import begin, come_back, leave, refusals
 from amends.errors import AmendsError, NestedCall, RunClosed, RunMismatch
 from amends.report.model import Report
+from amends.runtime.blocking import claim, entry_obstacle
 from amends.runtime.committer import CommitRequest
 from amends.runtime.driver import Driver
 from amends.runtime.host import INTERRUPTS
@@ -233,9 +234,9 @@ class Scope:
         memory = registry.memory_of(state)
         if status(Agenda(state)) in FINAL:  # it can only replay, which needs no lease
             return host.open(state, stored, None, None, memory)
-        if obstacle := registry.obstacle(state, memory):
+        if obstacle := entry_obstacle(registry, state, memory):
             raise RunMismatch(f"run {self.run_id!r} cannot be entered: {obstacle}")
-        return host.claim(stored, state)
+        return claim(host, stored, state)
 
     async def _exit(self, driver: Driver, error: BaseException | None) -> bool | None:
         host, run = self._host, self._live

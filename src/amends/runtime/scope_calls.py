@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from amends.core.matching import ToolCall, Visit
+from amends.core.scope import names_same_call, split_call_id
 from amends.core.step import Step
+from amends.definition.arguments import SELF, Arguments, without_defaults
+from amends.definition.compatibility import gates_to_add
 from amends.definition.context import CallSite, call_site
 from amends.definition.faults import storable
-from amends.definition.tool import SELF, Tool
+from amends.definition.tool import Tool
 from amends.engine.scope import call_tool
-from amends.errors import DefinitionError
+from amends.errors import DefinitionError, RunMismatch
 from amends.runtime.answers import answer
 from amends.runtime.driver import Driver
 from amends.runtime.live import LiveRun
@@ -18,34 +21,79 @@ from amends.runtime.registry import Registry
 _NO_SITE = CallSite()
 
 
+class EarlierCalls:
+    """One tool's steps from earlier entries. A deploy may have changed its defaults, and so its fingerprints."""
+
+    def __init__(self, arguments: Arguments, steps: list[Step], format: int) -> None:
+        self._arguments, self._format = arguments, format
+        self._by_call_id: dict[str, list[tuple[str, Step]]] = {}  # by the provider's own id, without the turn
+        self._by_required: dict[str, dict[str, Step]] = {}
+        self._replaced: dict[str, str] = {}  # an alternative's arguments have taken the place of the call's own
+        for step in steps:
+            for call_id in step.call_ids:
+                self._by_call_id.setdefault(split_call_id(call_id)[1], []).append((call_id, step))
+            required = arguments.required_part(step.arguments or {}, format)
+            self._by_required.setdefault(required, {}).setdefault(step.fingerprint, step)
+            if step.option:
+                self._replaced[without_defaults(step.fingerprint)] = step.fingerprint
+
+    def fingerprint(self, stored: dict[str, Any], own: str, call_id: str | None) -> str:
+        """Returns the fingerprint of the earlier step that a call equals, or else its own."""
+        arguments, format = self._arguments, self._format
+        for step in self._with_call_id(call_id) if call_id is not None else ():
+            # A framework that resumes a call fills in today's defaults, which its model never passed.
+            resumed = without_defaults(step.fingerprint) == without_defaults(own)
+            if resumed or arguments.are_equal(step.arguments or {}, stored, format):
+                return step.fingerprint
+        candidates = self._by_required.get(arguments.required_part(stored, format), {})
+        if own in candidates:
+            return own
+        equal = (name for name, step in candidates.items() if arguments.are_equal(step.arguments or {}, stored, format))
+        return next(equal, None) or self._replaced.get(without_defaults(own), own)
+
+    def _with_call_id(self, call_id: str) -> list[Step]:
+        namesakes = self._by_call_id.get(split_call_id(call_id)[1], ())
+        return [step for its_id, step in namesakes if names_same_call(its_id, call_id)]
+
+
 class ScopeCalls:
     def __init__(self, registry: Registry, visit: Visit) -> None:
         self._registry, self._visit = registry, visit
         self._tools: dict[str, Tool] = {}
-        self._selves_seen: set[str] = set()
+        self._selves: dict[str, object] = {}
+        self._codes: dict[str, str | None] = {}
+        self._earlier: dict[str, EarlierCalls] = {}
 
     async def make(
         self, driver: Driver, run: LiveRun, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], Any]:
         """Returns what gives the caller its result or raises its error, outside this coroutine."""
-        site = call_site.get() or _NO_SITE
-        memory = run.bindings.memory
-        stored, live = tool.store_arguments(tool.by_name(args, kwargs))
-        unrecorded = {name: value for name, value in live.items() if name not in stored}
-        self._admit(run, tool, unrecorded)
+        site, memory = call_site.get() or _NO_SITE, run.bindings.memory
+        arguments, given = Arguments(tool, run.state.start.nonce), tool.by_name(args, kwargs)
+        stored, passed = arguments.store(given)
+        code = self._admit(run, tool, passed)
         if site.proposal and tool.defer:
             return lambda: None  # it asks only once the scope commits
+        for other in tool.alternatives:
+            passed |= {name: given[name] for name in other.unrecorded & given.keys()}
         call_id = None if site.id is None else storable(str(site.id), 255)
-        call = ToolCall(tool.scope_rules, stored, tool.fingerprint(stored), call_id, tool.defer, site.proposal)
+        fingerprint = arguments.fingerprint(stored)
+        if self._visit.entry > 1:
+            fingerprint = self._earlier_calls(run, arguments).fingerprint(stored, fingerprint, call_id)
+        call = ToolCall(tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal, code)
         names: list[str] = []
 
         def matched(step: Step) -> None:
             if site.on_replay and step.action.verdict == "succeeded":
                 site.on_replay(step.name)
             names.append(step.name)
-            memory.arguments[step.name] = live
+            if step.action.verdict != "succeeded":
+                memory.arguments.pop(step.name, None)
+            if passed:  # a step that is done keeps the objects that it was done with
+                memory.arguments.setdefault(step.name, passed)
 
         token = call_site.set(None)
+        memory.arriving[id(stored)] = passed
         try:
             found = await driver.drive(run, call_tool(run, self._visit, call, matched))
             if found.ambiguous and site.reruns and any(map(site.reruns, found.step.call_ids)):
@@ -56,30 +104,48 @@ class ScopeCalls:
                 run.cancels.get(name, lambda: None)()
             raise
         finally:
+            del memory.arriving[id(stored)]
             call_site.reset(token)
-            for name in names:
-                step = run.state.steps.get(name)
-                memory.arguments.pop(name, None)
-                if unrecorded and step and (step.action.verdict is None or step.has_alternative):
-                    memory.arguments[name] = unrecorded  # for the call that is still to be made
         with run.lock:
             return answer(run, tool, found, site.proposal)
 
-    def _admit(self, run: LiveRun, tool: Tool, unrecorded: dict[str, Any]) -> None:
-        """Refuses a tool that could not be compensated later, before its first effect."""
-        memory, registry = run.bindings.memory, self._registry
-        if self._tools.setdefault(tool.name, tool) is not tool:
-            raise DefinitionError(f"run {run.id!r} already has another tool named {tool.name!r}; use name=")
-        if unrecorded or tool.unrecorded or tool.alternatives:
+    def _earlier_calls(self, run: LiveRun, arguments: Arguments) -> EarlierCalls:
+        name = arguments.tool.name
+        if name not in self._earlier:
+            with run.lock:
+                steps = [step for step in run.state.steps.values() if step.declared.tool == name]
+            earlier = [step for step in steps if step.added_in < self._visit.entry]
+            self._earlier[name] = EarlierCalls(arguments, earlier, run.state.start.format)
+        return self._earlier[name]
+
+    def _admit(self, run: LiveRun, tool: Tool, passed: dict[str, Any]) -> str | None:
+        """Refuses a tool that could not be compensated later, before its first effect. Returns its steps' code."""
+        memory, registry, name = run.bindings.memory, self._registry, tool.name
+        if self._tools.setdefault(name, tool) is not tool:
+            raise DefinitionError(f"run {run.id!r} already has another tool named {name!r}; use name=")
+        if passed or tool.unrecorded or tool.alternatives:
             for each in (tool, *tool.alternatives):
                 each.check_provided(
-                    ((each.unrecorded | unrecorded.keys()) & each.named_by_hooks) - {*SELF}, registry.provide
+                    ((each.unrecorded | passed.keys()) & each.named_by_hooks) - {*SELF}, registry.provide
                 )
-            for name in unrecorded.keys() & SELF:
-                if memory.selves.setdefault(tool.name, unrecorded[name]) is not unrecorded[name]:
-                    if tool.name in self._selves_seen:
-                        raise DefinitionError(f"{tool.where}: one run uses one `self` per tool, and this is a second")
-                    memory.selves[tool.name] = unrecorded[name]
-                self._selves_seen.add(tool.name)
-        memory.tools[tool.name] = tool
-        registry.add_tool(tool)
+            for parameter in passed.keys() & SELF:
+                if self._selves.setdefault(name, passed[parameter]) is not passed[parameter]:
+                    raise DefinitionError(f"{tool.where}: one run uses one `self` per tool, and this is a second")
+                memory.selves[name] = passed[parameter]
+        if name not in self._codes:
+            if name in run.state.tools and name not in memory.tools:
+                self._fit_to_earlier_steps(run, tool)
+            registry.adopt_tool(run.state, memory, tool)
+            self._codes[name] = registry.code_of_tool(tool, self._selves.get(name), run.id)
+        return self._codes[name]
+
+    def _fit_to_earlier_steps(self, run: LiveRun, tool: Tool) -> None:
+        """Does for a tool that the caller has brought what entering did for those that were known."""
+        _ = tool.scope_rules  # resolving annotations may run user code, which the lock must not be held across
+        with run.lock:
+            if run.released:
+                return
+            if reason := self._registry.tool_obstacle(run.state, tool, run.bindings.memory):
+                raise RunMismatch(f"run {run.id!r} cannot go on: {reason}")
+            for event in gates_to_add(run.state, run.bindings.now(), None, {tool.name: tool}):
+                run.emit(event, fact=True)

@@ -19,10 +19,16 @@ from temporalio.service import RPCError
 
 from amends.core import events as ev
 from amends.definition.bindings import Bindings, Memory
+from amends.definition.compatibility import (
+    arguments_incompatibility,
+    gates_to_add,
+    rules_incompatibility,
+    saga_incompatibility,
+)
 from amends.definition.job import Job
 from amends.definition.saga import Saga
 from amends.definition.step_job import job_for
-from amends.definition.tool import Tool, misfit
+from amends.definition.tool import Tool
 from amends.engine.requests import Invoke, Reply
 from amends.engine.run import Settings
 from amends.integrations.temporal import keys, wire
@@ -32,7 +38,7 @@ from amends.report.model import Report
 from amends.report.subjects import subject_of
 from amends.runtime.logs import log
 from amends.runtime.pool import Pool
-from amends.runtime.registry import Registry, added_gates, saga_obstacle
+from amends.runtime.registry import Registry
 from amends.runtime.threads import call_awaiting
 
 _GRACE = 0.05  # seconds for a cancelled call to end, before it counts as overdue
@@ -51,8 +57,8 @@ class Activities:
     async def admit(self, events: RawValue) -> RawValue:
         state = Journal.parse(_run_id(), events.payload.data).state()
         saga = self._registry.saga_of(state)
-        obstacle = saga_obstacle(state, saga, self._registry.provide)
-        gates = [] if obstacle else added_gates(state, state.at, saga, Memory())
+        obstacle = saga_incompatibility(state, saga, self._registry.provide)
+        gates = [] if obstacle else gates_to_add(state, state.at, saga, {})
         return wire.Terms(
             settings=self._settings,
             has_on_event="on_event" in self._observers,
@@ -88,7 +94,7 @@ class Activities:
             request, saga = work.request, self._registry.sagas.get((work.saga, work.version))
             if saga is None or not self._fits(saga, work):
                 return wire.Answer()
-            memory = self._memories.get(work.nonce) or Memory()
+            memory = self._memories.get(work.nonce) or Memory(salt=work.nonce)
             if work.unstored and request.hook not in _OBSERVERS and request.step not in memory.results:
                 return wire.Answer(note="forgotten")
             view = _View()
@@ -129,11 +135,11 @@ class Activities:
         if request.hook in _OBSERVERS:
             return request.hook in self._observers
         recorded, today = work.rules, saga.rules.get(request.step)
-        if recorded is None or today is None or misfit(recorded, today):
+        if recorded is None or today is None or rules_incompatibility(recorded, today):
             return False
         if recorded != today and recorded != recorded.with_gates_of(today):
             return False
-        return request.hook != "attempt" or not _tool(saga, request).misfit(request.arguments)
+        return request.hook != "attempt" or not arguments_incompatibility(_tool(saga, request), request.arguments)
 
     def _remember(self, nonce: str, memory: Memory) -> None:
         self._memories.pop(nonce, None)

@@ -56,6 +56,7 @@ class CallRules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
             timeout=self.timeout and today.timeout and max(self.timeout, today.timeout),
             settle=max(self.settle, today.settle),
             lands_until_deadline=self.lands_until_deadline or today.lands_until_deadline,
+            key_lifetime=today.key_lifetime if self.idempotent else None,
             approval=self.approval or today.approval,
             hooks=self.hooks + added,
             window=today.window or self.window,

@@ -8,6 +8,8 @@ from amends.definition.function import Function
 from amends.definition.options import seconds
 from amends.errors import DefinitionError
 
+_DEFAULT_KEY_LIFETIME = 24 * 3600  # Services forget keys, and few promise to keep one for longer than this.
+
 
 class Call:
     def __init__(self, where: str, function: Function, options: Mapping[str, Any], hooks: Mapping[str, Any]) -> None:
@@ -19,7 +21,8 @@ class Call:
         self.settle = None if settle is None else seconds(where, "settle", settle, zero=True)
         idempotent = options.get("idempotent", False)
         self.idempotent = bool(idempotent)
-        self.key_lifetime = None if isinstance(idempotent, bool) else seconds(where, "idempotent", idempotent)
+        lifetime = _DEFAULT_KEY_LIFETIME if idempotent is True else idempotent
+        self.key_lifetime = None if idempotent is False else seconds(where, "idempotent", lifetime)
 
         self.retry = options.get("retry", DEFAULT_ATTEMPTS)
         if not (hasattr(self.retry, "stop") or (type(self.retry) is int and self.retry >= 1)):

@@ -37,7 +37,18 @@ call_site: ContextVar[CallSite | None] = ContextVar("amends.call_site", default=
 class Current:
     """The call in progress. In a lookup, `key` is that of the call being looked up."""
 
-    __slots__ = ("_context", "_deadline", "_wrapped", "attempt", "forced", "in_step", "key", "run_id", "step")
+    __slots__ = (
+        "_context",
+        "_deadline",
+        "_read_errors",
+        "_wrapped",
+        "attempt",
+        "forced",
+        "in_step",
+        "key",
+        "run_id",
+        "step",
+    )
 
     def __init__(
         self,
@@ -52,6 +63,7 @@ class Current:
     ) -> None:
         self.run_id, self.step, self.key, self.attempt, self.forced = run_id, step, key, attempt, forced
         self._deadline, self._context, self._wrapped = deadline, context, wrapped
+        self._read_errors: tuple[Exception, ...] = ()
         self.in_step = False  # true while a step's action or hook is running, when no other run may begin
 
     @property
@@ -66,17 +78,35 @@ class Current:
         return f"Current(run_id={self.run_id!r}, step={self.step!r}, key={self.key!r}, attempt={self.attempt})"
 
     def call(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if tool.wrapper is self._wrapped:
-            self._wrapped = None  # the one call that this step stands for
+        with self._admitted(tool):
+            return tool.action.function.fn(*args, **kwargs)
+
+    async def acall(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._admitted(tool):
+            return await tool.action.function.fn(*args, **kwargs)
+
+    @contextmanager
+    def _admitted(self, tool: "Tool") -> Iterator[None]:
+        """Lets a step call the tool that it stands for, once, and any read that needs no approval."""
+        is_own = tool.wrapper is self._wrapped
+        if is_own:
+            self._wrapped = None
         elif not tool.read_only or tool.action.always_asks or "approval" in tool.action.hooks:
             raise NestedCall(
                 f"{tool.name} was not called: from inside {self.step or 'a hook'} of run {self.run_id!r} it would"
                 " escape the ledger and its approvals. Make it a step of its own."
             )
-        return tool.action.function.fn(*args, **kwargs)
+        try:
+            yield
+        except Exception as error:
+            self._read_errors += () if is_own else (error,)
+            raise
 
-    async def acall(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return await self.call(tool, args, kwargs)
+
+def came_from_a_read(error: BaseException) -> bool:
+    """Whether a read-only tool inside the running step raised this, which says nothing of the step's own effect."""
+    here = place.get()
+    return isinstance(here, Current) and any(each is error for each in here._read_errors)
 
 
 def current() -> Current:

@@ -27,6 +27,21 @@ def may_pass(error: BaseException) -> bool:
     return any(symptom(link) in ("unsent", "lost", "server_error") for link in causes(error))
 
 
+def reported_failure(value: Any, is_compensation: bool) -> str | None:
+    """Describes a value that a client returns in place of raising, for a request that did not succeed.
+
+    An action's exit status may be its answer, as for a shell tool, so only a compensation's counts.
+    """
+    if value is None or type(value).__module__ == "builtins":
+        return None
+    if is_a(value, _HTTP_CLIENTS, "Response BaseHTTPResponse HTTPResponse ClientResponse"):
+        status = get(value, "status_code") or get(value, "status")
+        return f"a response with the status {status}" if isinstance(status, int) and status >= 400 else None
+    if is_compensation and is_a(value, "subprocess", "CompletedProcess") and value.returncode:
+        return f"a process with the exit status {value.returncode}"
+    return None
+
+
 def is_refusal(status: int) -> bool:
     """Whether this HTTP status says that the request was not carried out.
 

@@ -10,7 +10,8 @@ from amends.core.events import Ending, Fault
 from amends.core.rules import Choice, backoff
 from amends.core.values import plain
 from amends.definition.bindings import Bindings, View
-from amends.definition.evidence import leaves_doubt, may_pass
+from amends.definition.context import came_from_a_read
+from amends.definition.evidence import leaves_doubt, may_pass, reported_failure
 from amends.definition.faults import stated_ending, storable, unchain
 from amends.definition.filling import FillingJob
 from amends.definition.job import Job, ObserverJob
@@ -111,11 +112,17 @@ class StepJob(FillingJob):
                 if ending is None and self._retries_reads and may_pass(error):
                     ending = "transient"
                 return self._ended(ending if ending and ending != "paused" else "unknown", error)
+        elif not self.tool.read_only and (failure := reported_failure(value, is_compensation=not is_action)):
+            message = f"it returned {failure}; raise an error for that, or say what it means with verify="
+            return self._ended("unknown", DefinitionError(message))
         return await self._succeeded(value)
 
     async def _classified(self, error: Exception) -> Reply:
         unchain(error, self.handling)
-        if stated := stated_ending(error):
+        stated = stated_ending(error)
+        if stated != "paused" and not self.tool.read_only and came_from_a_read(error):
+            return self._ended("unknown", error)
+        if stated:
             return self._ended(stated, error)
         if not self.tool.read_only and leaves_doubt(error):  # `fails_on` and `classify` cannot know better
             return self._ended("unknown", error)

@@ -29,7 +29,8 @@ class Memory:
 
     def all_secrets(self) -> set[str]:
         """The texts to mask in an error that belongs to no one step, and so may quote any."""
-        passed = (value for each in [*self.arguments.values()] for value in each.values() if isinstance(value, SECRETS))
+        values = (value for each in [*self.arguments.values()] for value in each.values())
+        passed = (value for value in values if isinstance(value, (*SECRETS, str)))
         return set().union(*self.secrets.values(), *map(texts_in, passed))
 
 

@@ -39,6 +39,7 @@ TRANSITIONS: dict[tuple[State, News], tuple[State, Evidence | None]] = {
     ("unknown", "happened"): ("applied", "person"),
     ("unknown", "did_not_happen"): ("not_applied", "person"),
     ("unknown", "retried"): ("not_applied", "presumed"),
+    ("applied", "returned"): ("applied", "reply"),
     ("not_applied", "returned"): ("applied", "reply"),
     ("not_applied", "refused"): ("not_applied", "reply"),
     ("not_applied", "no_answer"): ("unknown", None),
@@ -61,6 +62,7 @@ class Attempt(Struct, eq=False):
     """One try of a call. `position` places its intent among the run's events; `began` and `ended` are times.
 
     An effect that was made by hand, or that a lookup found without telling whose it is, has the number 0.
+    One that was made by hand has no key.
     """
 
     number: int
@@ -73,7 +75,7 @@ class Attempt(Struct, eq=False):
     state: State = "running"
     evidence: Evidence | None = None
     after: Reading | None = None  # The target was read like this once the attempt had applied.
-    overtaken: bool = False  # It was heard of only after a call that should follow it had begun.
+    followers: "tuple[Attempt, ...]" = ()  # These should come after it, and began before it was heard of.
     dismissed: bool = False  # A person has dealt with whatever it left.
 
     def hear(self, news: News, at: float) -> bool:
@@ -88,6 +90,11 @@ class Attempt(Struct, eq=False):
     @property
     def may_have_applied(self) -> bool:
         return self.state != "not_applied" and not self.dismissed
+
+    @property
+    def overtaken(self) -> bool:
+        """Whether it may have landed after a call that should have followed it."""
+        return any(follower.state != "not_applied" for follower in self.followers)
 
     @property
     def in_doubt(self) -> bool:

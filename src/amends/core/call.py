@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from amends.core import events as ev
 from amends.core.attempts import NEWS_OF, Attempt, News
@@ -99,12 +100,20 @@ class CallState(Struct, eq=False):
         return last.at + REASK_AFTER if last.again_at is None else last.again_at
 
     def extra_attempts(self) -> list[Attempt]:
-        """Returns the attempts that may have left an effect besides the one that the run accounts for."""
+        """Returns the attempts that may have left an effect besides the one that the run accounts for.
+
+        While the call is in doubt, those under its key are not counted yet: a lookup or a person settles them first.
+        """
         ended = [each for each in self.history if each.may_have_applied and each is not self.running]
-        if self.given_up == "superseded" or not ended:
+        if self.given_up == "superseded":
             return ended
-        kept, harmless = self.effect or ended[-1], self.rules.idempotent
-        return [each for each in ended if each.overtaken or not (each is kept or (harmless and each.key == kept.key))]
+        effect = self.effect
+        key = self.key if effect is None else effect.key
+        is_alone = len(self._candidates(key)) < 2
+        if is_alone and effect is not None and not effect.number:  # Its only candidate made the effect that was seen.
+            return [each for each in ended if each.key != key]
+        is_once = is_alone or effect is None or self.rules.idempotent
+        return [each for each in ended if each.overtaken or not (each is effect or (is_once and each.key == key))]
 
     def attempt(self, number: int) -> Attempt | None:
         for attempt in reversed(self.history):
@@ -126,6 +135,8 @@ class CallState(Struct, eq=False):
         was_open, ending = was_running or attempt.in_doubt, outcome.outcome
         if was_running and ending != "overdue":
             self.running, self.waited = None, False
+        if not was_running:
+            self._reconsider_credit(attempt, NEWS_OF[ending])
         if not attempt.hear(NEWS_OF[ending], outcome.at):
             return
         if attempt.state == "applied":
@@ -171,7 +182,10 @@ class CallState(Struct, eq=False):
             self.refusal = None
 
     def confirm(self, event: ev.Resolved, position: int, unstored: str | None) -> None:
-        """Takes a person's word that the call happened."""
+        """Takes a person's word that the call happened. They may have made a compensation themselves."""
+        if self.kind == "compensation" and (self.rules.idempotent or len(self.doubts) < 2):
+            for attempt in self.doubts:
+                attempt.dismissed = True
         self._succeed(self._credit("happened", event.at, position), event.result, unstored, None)
 
     def rule_out(self, event: ev.Resolved) -> None:
@@ -192,8 +206,10 @@ class CallState(Struct, eq=False):
 
     def dismiss_extras(self) -> None:
         """Takes a person's word that whatever the extra attempts left has been dealt with."""
+        for attempt in self.history:
+            attempt.followers = ()
         for attempt in self.extra_attempts():
-            attempt.overtaken, attempt.dismissed = False, attempt is not self.effect
+            attempt.dismissed = True
 
     def conclude(self, at: float) -> None:
         verdict: Verdict | None
@@ -223,10 +239,25 @@ class CallState(Struct, eq=False):
         doubts = self.doubts
         if len(doubts) == 1 and doubts[0].hear(news, at):
             return doubts[0]
-        effect = Attempt(0, self.key or "", "", position, at, None, state="unknown")
+        key = self.key if doubts or news == "found" else None
+        effect = Attempt(0, key or "", "", position, at, None, state="unknown")
         effect.hear(news, at)
         self.history += (effect,)
         return effect
+
+    def _reconsider_credit(self, late: Attempt, news: News) -> None:
+        """Puts an attempt back in doubt if late news shows that the effect it was credited with may be another's."""
+        credited = self.effect
+        if credited is None or not credited.number or credited.evidence == "reply" or late.key != credited.key:
+            return
+        if (late is credited) == (news == "refused"):
+            self.effect = replace(credited, number=0)
+            credited.state, credited.evidence = "overdue" if credited is self.running else "unknown", None
+            self.history += (self.effect,)
+
+    def _candidates(self, key: str | None) -> list[Attempt]:
+        """Returns the attempts that may have made an effect under that key, even if a person has dealt with them."""
+        return [each for each in self.history if each.number and each.key == key and each.state != "not_applied"]
 
     def _tell_doubts(self, news: News, at: float) -> None:
         self.lookups = ()

@@ -118,7 +118,8 @@ def key_may_be_forgotten(call: CallState, now: float) -> bool:
 
 
 def _stays_unknown(state: RunState, step: Step, free: bool) -> Move:
-    in_case = step.rules.on_unknown == "compensate"
+    at_most_once = step.action.rules.idempotent or len(step.action.doubts) < 2  # A compensation undoes one effect.
+    in_case = step.rules.on_unknown == "compensate" and at_most_once
     if in_case and step.action.running is None and state.goes_back(step):
         return _undo(step, free)
     can_turn_back = state.stopped is None and state.pivot is None and not step.rules.pivot and state.start.atomic

@@ -189,11 +189,11 @@ class RunState:
             if step.rules.on_unknown == "compensate" and accounted_for and not (undoing.running or undoing.in_doubt):
                 step.void_compensation()
             else:
-                late.overtaken = any(attempt.may_have_applied for attempt in undoing.history)
+                late.followers = undoing.history
         if step.rules.orders_target and step.target is not None and call.effect not in (None, late):
             others = (other for other in self.steps.values() if other.target == step.target and other is not step)
             attempts = (attempt for other in others for each in other.calls() for attempt in each.history)
-            late.overtaken |= any(each.position > late.position and each.may_have_applied for each in attempts)
+            late.followers += tuple(each for each in attempts if each.position > late.position)
 
     def _succeeded(self, step: Step) -> None:
         step.succeeded_seq = self.seq

@@ -107,8 +107,19 @@ class Step(Struct, eq=False):
         return None
 
     def possible_duplicate(self) -> CallState | None:
-        """Returns a call that may have taken effect once more than the run accounts for."""
-        return next((call for call in self.calls() if call.extra_attempts()), None) if self.had_late_news else None
+        """Returns a call that may have taken effect once more than the run accounts for.
+
+        An open compensation is settled before its action is asked about. One that had nothing to undo did no harm.
+        """
+        if not self.had_late_news:
+            return None
+        action, undoing, calls = self.action, self.compensation, list(self.calls())
+        is_open = undoing is not None and (undoing.in_doubt or undoing.running not in (None, undoing.effect))
+        if undoing is not None and is_open and action.may_have_effect and not undoing.left:
+            calls.remove(action)
+        elif undoing is not None and all(attempt.state == "not_applied" for attempt in action.history):
+            calls.remove(undoing)
+        return next((call for call in calls if call.extra_attempts()), None)
 
     def default_key(self, nonce: str, kind: Kind) -> str:
         """Returns the key for the call's next attempt. A scope's depends on the call, not on the order of calls."""

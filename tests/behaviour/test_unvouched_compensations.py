@@ -48,3 +48,26 @@ def test_a_step_done_by_hand_is_not_restored_from_a_snapshot_that_was_never_take
     assert (report.status, restored) == ("needs_attention", [])
     assert "snapshot" in report.todo[0].text
     assert orchestrator.resolve("r", "page", "compensated", by="support").status == "compensated"
+
+
+def test_a_snapshot_is_not_restored_unasked_over_a_change_that_only_a_person_vouches_for():
+    page = {"text": "old"}
+
+    def write() -> None:
+        page["text"] = "ours"
+        raise ConnectionResetError
+
+    saga = Saga("wiki").step(
+        "page", write, snapshot=lambda: page["text"], compensate=lambda snapshot: page.update(text=snapshot)
+    )
+    orchestrator = Orchestrator(MemoryLedger(), clock=FakeClock())
+    orchestrator.run(saga, run_id="r", check=False)
+    page["text"] = "theirs"
+    orchestrator.resolve("r", "page", "happened", by="support")
+
+    report = orchestrator.run(saga, run_id="r", check=False)
+    assert (report.status, page["text"]) == ("needs_attention", "theirs")
+    assert [(change.expected, change.found) for change in report.steps["page"].diff] == [("old", "theirs")]
+
+    orchestrator.resolve("r", "page", "force", by="support")
+    assert (orchestrator.run(saga, run_id="r", check=False).status, page["text"]) == ("compensated", "old")

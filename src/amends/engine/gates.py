@@ -194,14 +194,21 @@ class Gates:
             raise self._conflict(found, conflicts.diff(step.action.result, found))
 
     def _guard_with_snapshot(self) -> Procedure[None]:
-        """Reads the target with the snapshot hook, if the step was seen to succeed and so has a reading to compare."""
+        """Reads the target with the snapshot hook, and compares it with the reading that followed the action.
+
+        A success on a person's word has no such reading, so any change since the snapshot may be someone else's.
+        """
         effect = self.step.action.effect
-        if effect is None or effect.after is None:
+        if effect is None or (effect.after is None and effect.evidence != "person"):
             return
         reply = yield from self._ask("guard")
         if not conflicts.snapshot_is_safe_to_restore(self.step, reading := reply.value):
             if "error" in reading and reply.delay is not None:  # The target may be gone, or only out of reach.
                 raise self._postpone(f"its snapshot failed: {reading['error']}", self.run.now + reply.delay)
+            if effect.after is None:
+                message = "its target has changed since its snapshot, and nothing shows that the step alone changed it"
+                changes = conflicts.diff(self.step.snapshot, reading.get("value"))
+                raise self._hold_back(ev.ConflictFound, message, seen=[reading], diff=changes)
             raise self._conflict(reading, conflicts.diff(effect.after.get("value"), reading.get("value")))
 
     def _sources(self) -> tuple[dict[str, Any], dict[str, Any]]:

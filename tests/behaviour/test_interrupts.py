@@ -8,7 +8,7 @@ import pytest
 
 from amends import DefinitionError, Saga
 from support.app import RUN, async_only, sync_only
-from support.ledgers import on_durable_ledgers
+from support.ledgers import Tapped, on_durable_ledgers
 from support.processes import eventually, exit_code
 from support.world import REFUSED, Fault
 
@@ -130,6 +130,22 @@ def test_keyboard_interrupt_turns_back_and_is_never_retried(app, world):
 
     assert sorted(world.calls) == ["flight", "hotel", "undo flight", "undo hotel"]
     assert app.report(RUN).status == "compensated"
+
+
+@sync_only
+def test_a_second_interrupt_during_the_first_ones_write_frees_the_run(boot, ledger, world):
+    def interrupt_twice(commit):
+        if commit in (2, 3):
+            raise KeyboardInterrupt
+
+    saga = world.saga("flight hotel")
+    app = boot(Tapped(ledger, before=interrupt_twice), sagas=[saga])
+    with pytest.raises(KeyboardInterrupt):
+        app.play(saga)
+
+    eventually(lambda: app.orchestrator.ledger.read(RUN).summary.owner is None)
+    app.recover()
+    app.expect("completed", "+flight +hotel")
 
 
 @sync_only

@@ -212,20 +212,29 @@ class RunManager:
             run.halt = None if run.halt is interrupt else run.halt
             run.unsure |= isinstance(interrupt, KeyboardInterrupt)  # It may have struck halfway through an event.
             run.ownership = Ownership.DRIVEN
-        if run.unsure and not run.released:
-            with suppress(Exception):
-                await driver.commit(run, Commit())
-        if run.released and run.worker and not (run.halt or run.state.finished):  # It had just been parked.
-            with suppress(Exception):
-                again = partial(self.ledger.claim, run.id, run.worker, self.settings.lease, self.clock.now())
-                if await driver.blocking(again):
-                    run.released, run.unsure = False, True
-                    await driver.commit(run, Commit())
+        try:
+            await self._take_back(driver, run)
+        except BaseException:  # A second interrupt must not leave the run held for ever.
+            self._halt(run)
+            self._retire(run)
+            raise
         if run.released:
             self._retire(run)
             return
         with suppress(Exception):  # The caller must see its interrupt, and recovery finishes whatever is left.
             await self.run_owned(driver, run, procedure())
+
+    async def _take_back(self, driver: Driver, run: LiveRun) -> None:
+        """Finds out what an interrupted write stored, and claims the run again if that write had parked it."""
+        if run.unsure and not run.released:
+            with suppress(Exception):
+                await driver.commit(run, Commit())
+        if run.released and run.worker and not (run.halt or run.state.finished):
+            with suppress(Exception):
+                again = partial(self.ledger.claim, run.id, run.worker, self.settings.lease, self.clock.now())
+                if await driver.blocking(again):
+                    run.released, run.unsure = False, True
+                    await driver.commit(run, Commit())
 
     async def release(self, driver: Driver, run: LiveRun, wait: float = 0.0) -> None:
         """Makes no further call, stores what is known, and frees the run for another owner.

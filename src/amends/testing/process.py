@@ -8,6 +8,7 @@ from typing import Any, NoReturn, cast
 
 from msgspec.structs import replace
 
+from amends.core.rules import DEFAULT_TIMEOUT
 from amends.core.state import RunState
 from amends.definition.bindings import Memory
 from amends.definition.job import Caller, Job
@@ -143,7 +144,9 @@ class Process(Orchestrator):
         if what == faults.REFUSAL:
             raise Failed("the service refused (injected)")
         if what == faults.LATE:
-            await caller(partial(self.timeline.time_out, function, job.timeout or 0.0, job.call.rules().settle), False)
+            rules = job.call.rules()  # With no `settle` given, its margin counts from the attempt's deadline.
+            waited = rules.timeout or (DEFAULT_TIMEOUT if rules.lands_until_deadline else 0.0)
+            await caller(partial(self.timeline.time_out, function, waited, rules.settle), False)
             raise TimeoutError("no reply came in time (injected)")
         if what in (faults.LOST_REPLY, faults.CRASH_AFTER):
             with suppress(Exception):

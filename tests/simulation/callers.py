@@ -136,6 +136,8 @@ class Caller:
         """Asks again after any error, as a model may whatever it is told. False if the agent must stop and wait."""
         schedule, plan = self._schedule, self._plan
         tool = plan.tools[name]
+        if plan.replay == "neither" and (name, order + CORRECTED) in schedule.corrected:
+            order += CORRECTED  # a model that is not being replayed remembers its mistake
         # A failure that goes to a person is theirs to repeat: both doing so would ask for the effect twice.
         for attempt in range(1 + plan.retries * tool.is_the_agents_to_repeat):
             call_id = f"{name}/{order}/{attempt}" if plan.replay == "call ids" else None
@@ -152,6 +154,7 @@ class Caller:
             except (Failed, Transient, OutcomeUnknown, KeyReused, ConnectionResetError, TimeoutError) as error:
                 schedule.note("the agent gets {} from {}", type(error).__name__, name)
                 if isinstance(error, Failed) and (name, order) in schedule.world.mistakes:
+                    schedule.corrected.add((name, order + CORRECTED))
                     return await self._use_tool(name, order + CORRECTED)
             else:
                 if not (tool.defer or tool.kind == "read_only"):

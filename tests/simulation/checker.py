@@ -49,8 +49,10 @@ class Checker:
 
     # What the ledger was told.
 
-    def claimed(self, owner):
+    def claimed(self, owner, process):
         self._owner = owner
+        for request in self.world.requests:
+            request.was_taken_over |= request.process is not process
 
     def stored(self, events, status, writer):
         """`writer` is the owner whose lease this write extends, if any."""
@@ -96,6 +98,8 @@ class Checker:
                 if {each["attempt"] for each in intents} <= {each["attempt"] for each in refusals}:
                     self._spent_keys.add(key)
         elif decision == "force":
+            for grant in self._grants:  # the call that it covers has had no effect, and may get a new key
+                grant.key = None if grant.call[0] == step and grant.call[2] == "compensation" else grant.key
             for effect in self.world.effects:
                 if effect.step == step:
                     # A conditional write shows no diff, so forcing one covers whatever it finds.
@@ -120,7 +124,8 @@ class Checker:
             return
         self._check_approval(request)
         for other in self.world.requests if request.tool.kind != "read_only" else ():  # a read has nothing to land
-            if other.running and other.step == request.step and other.process is request.process:
+            is_ours = other.process is request.process and not other.was_taken_over
+            if is_ours and other.running and other.step == request.step:
                 self.fail("overlap", f"the {request} began while the {other} was running")
         if request.kind == "compensation":
             self._check_edits(request)

@@ -44,11 +44,31 @@ def _lies_over(record, effect, request):
 
 
 def _steps(record):
-    """Each step's declared tool, in the order of the run."""
+    """Each step's declared tool. A scope's steps are in the order in which they may have begun to act."""
     tools = record.plan.tools
     if record.plan.is_scope:
-        return {each["step"]: tools[each["tool"]] for each in record.events if each["type"] == "step_added"}
+        added = [each for each in record.events if each["type"] == "step_added"]
+        return {each["step"]: tools[each["tool"]] for each in sorted(added, key=lambda each: _began(record, each))}
     return {step.name: step for step in record.plan.steps}
+
+
+def _began(record, added):
+    """The position of the step's first attempt that has not been shown to have had no effect."""
+    positions, open_attempts = {}, set()
+    for position, event in enumerate(record.events):
+        if event.get("step") != added["step"] or event["kind"] != "action":
+            continue
+        if event["type"] == "intent":
+            positions[event["attempt"]] = position
+        if event["type"] == "intent" or event.get("outcome") in ("succeeded", "unknown", "overdue"):
+            open_attempts.add(event["attempt"])
+        elif event["type"] == "outcome":
+            open_attempts.discard(event["attempt"])
+        elif event.get("answer") == "absent" or event.get("decision") == "did_not_happen":
+            open_attempts.clear()
+        elif event.get("decision") == "happened" and not open_attempts:
+            return position
+    return min((positions[each] for each in open_attempts), default=record.events.index(added))
 
 
 def _held_up_by(record, name):

@@ -116,7 +116,7 @@ class _Connection:
         if claimed:
             self._process.owners.add(owner)
             self._schedule.note("{} claims the run", self._process)
-            self._schedule.checker.claimed(owner)
+            self._schedule.checker.claimed(owner, self._process)
         return claimed
 
     def write(self, writes, now):

@@ -57,6 +57,7 @@ class Schedule:
         self._report, self._stale_at = None, 0.0
         self._reported = set()  # the attempts whose end their own process has stored
         self._hiccups = Counter()
+        self.corrected = set()  # the calls that the agent has made in place of mistaken ones
 
     def now(self):
         return self.timeline.now
@@ -246,7 +247,7 @@ class Schedule:
 
 def _stored_text(who, event):
     hidden = ("at", "type", "step", "kind", "rules", "steps", "worker", "error", "nonce", "leased", "fingerprint")
-    hidden += ("confirmed_late",)
+    hidden += ("confirmed_late", "values", "target", "code", "note")
     details = {name: value for name, value in event.items() if name not in hidden}
     details |= {name: round(at - START, 3) for name, at in details.items() if type(at) is float and at >= START}
     details |= {"key": event["key"][:8]} if event.get("key") else {}

@@ -21,11 +21,17 @@ from simulation.timeline import Timeline
 
 _THREADING = ("Thread", "Lock", "RLock", "Condition", "Event", "local", "current_thread", "get_ident")
 FIRST_PID = 10_000_000  # above any real one
+_SHORTEST_SLEEP = 2.5
 _randomness = Random()
 
 
 def _now():
     return Timeline.current.now
+
+
+def _oversleep(seconds):
+    """A sleep may last longer than it was asked to. That spares the schedule most turns of the runtime's polling."""
+    threads.sleep(seconds and max(seconds, _SHORTEST_SLEEP))
 
 
 def _getpid():
@@ -42,7 +48,7 @@ def _kill(pid, signal):
 
 _REPLACED = {
     threading: {name: getattr(threads, name) for name in _THREADING},
-    time: {"time": _now, "monotonic": _now, "sleep": threads.sleep},
+    time: {"time": _now, "monotonic": _now, "sleep": _oversleep},
     os: {"getpid": _getpid, "kill": _kill, "urandom": _randomness.randbytes},
     asyncio: {"new_event_loop": Loop},
 }

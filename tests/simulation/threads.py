@@ -84,10 +84,19 @@ class _LoopThread:
 
     name, ident = "loop", 0
 
+    def wake(self):
+        self._is_woken = True
+
     def block(self, timeout):
-        if Timeline.current.over:
+        """It may wait a moment for another thread of its process, and for nothing that takes time."""
+        timeline, self._is_woken = Timeline.current, False
+        if timeline.over:
             raise GreenletExit
-        raise AssertionError("an event loop is blocked, or a person has to wait")
+        is_brief = timeout is not None and timeout <= _LONGEST_WAKING
+        if not is_brief or timeline.random.random() < 0.5:
+            while not self._is_woken and timeline.run_a_thread(_LONGEST_WAKING):
+                pass
+        assert self._is_woken or is_brief, "an event loop is blocked, or a person has to wait"
 
 
 LOOP_THREAD = _LoopThread()

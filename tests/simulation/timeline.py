@@ -1,6 +1,6 @@
 """Virtual time. One real thread runs every callback and every simulated thread, in an order fixed by the seed."""
 
-from asyncio import _set_running_loop
+from asyncio import _get_running_loop, _set_running_loop
 from heapq import heappop, heappush
 from math import inf
 
@@ -78,6 +78,19 @@ class Timeline:
         finally:
             self.process = None
             _set_running_loop(None)
+
+    def run_a_thread(self, within):
+        """Runs a thread of the present process that is about to wake, from inside a callback of that process."""
+        process, loop = self.process, _get_running_loop()
+        for when, _, timer in sorted(self._timers) if process and process.frozen_until <= self.now else ():
+            if when <= self.now + within and timer.process is process and timer.loop is None and timer.callback:
+                resume, timer.callback = timer.callback, None
+                _set_running_loop(None)
+                self._run(Timer(process, resume))
+                self.process = process
+                _set_running_loop(loop)
+                return True
+        return False
 
     def run_for(self, seconds):
         until = self.now + seconds

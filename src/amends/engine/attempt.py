@@ -46,7 +46,7 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
     run.emit(intent)
     rebases = run.rebases
     request = invocation(run, step, step.call(call.kind), "attempt")
-    request.late = record = partial(_record, run, intent, step.rules.read_only)
+    request.late = record = partial(record_outcome, run, intent, step.rules.read_only)
     try:
         yield from run.commit()
         if run.now - intent.at > min(_LONGEST_DELAY, run.settings.lease / 2) and _own_attempt(run, intent):
@@ -92,7 +92,7 @@ def _own_attempt(run: Run, intent: ev.Intent) -> bool:
     return bool(found and found[1].worker == intent.worker)
 
 
-def _record(run: Run, intent: ev.Intent, read_only: bool, reply: Reply) -> None:
+def record_outcome(run: Run, intent: ev.Intent, read_only: bool, reply: Reply) -> None:
     """Emits an attempt's outcome. A read has no effect to be in doubt about, so it fails or is made again."""
     ending, delay = reply.ending, reply.delay
     assert ending != "absent"

@@ -1,7 +1,4 @@
-"""What a procedure can ask of its driver.
-
-A driver resumes one procedure of a run at a time, having set `run.now`. It throws interrupts into the procedure.
-"""
+"""What a procedure can ask of its driver. `amends.engine.run` says how a driver serves each request."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -58,11 +55,7 @@ class Reply:
 
 @dataclass(slots=True)
 class Invoke:
-    """Run user code, given only stored values. The answer is a `Reply`.
-
-    A driver that stops waiting for an attempt adds it to `run.detached` and answers `overdue`, or throws.
-    When the attempt ends, the driver removes it again and passes its reply to `late`.
-    """
+    """Run user code, given only stored values. The answer is a `Reply`."""
 
     hook: Hook
     step: str = ""
@@ -79,7 +72,7 @@ class Invoke:
     error: Fault | None = None
     forced: bool = False
     subject: Any = None  # whatever else this hook is about
-    late: Callable[[Reply], None] | None = None
+    late: Callable[[Reply], None] | None = None  # Only an attempt has this, and `Run.deliver` calls it.
 
 
 Request = Commit | Wait | Spawn | Invoke

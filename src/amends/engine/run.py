@@ -1,6 +1,23 @@
-"""A run in the hands of a driver: its state, and the events that are not yet durable."""
+"""A run in the hands of a driver, and the contract that every driver keeps.
 
-from collections.abc import Callable, Container, Sequence
+A driver resumes one procedure of a run at a time, having set `run.now`, and throws any interrupt into it. It serves
+the procedure's requests as follows, and changes the run only through the methods that are named here.
+
+Start a call
+    For `Invoke`, it runs the user's code and answers with a `Reply`. If it stops waiting for an attempt that goes on,
+    it calls `detach`, and then answers `overdue` or throws. For `Spawn`, it drives a second procedure beside the first.
+Deliver an outcome
+    When a detached attempt ends, it calls `deliver`, however late that is, and then commits.
+Commit
+    For `Commit`, it makes `pending` durable, and calls `stored` and `announce`. If someone else wrote first, it calls
+    `rebase`. If another run holds a custom key, it calls `refuse_key`.
+Sleep
+    For `Wait`, it calls `watch`, sleeps until it is woken or the time has come, and calls `unwatch`.
+
+To let go of the run, it calls `stop`, and keeps the run until it `is_quiet`. To drive it again, it calls `restart`.
+"""
+
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -45,7 +62,7 @@ class Run:
         self.now = now
         self.worker = worker
         self.pending: list[ev.Event] = []
-        self.unannounced: list[object] = []  # for `on_event`; the driver adds to it as events become durable
+        self.unannounced: list[object] = []  # `on_event` is still to be told of these.
         self.busy: dict[str, Level] = {}  # steps that a procedure is working on
         self.detached: set[tuple[str, Kind]] = set()
         self.targets_in_use: set[str | None] = set()  # A call on each of these is between its snapshot and intent.
@@ -53,7 +70,7 @@ class Run:
         self.keys_taken: dict[tuple[str, str], str] = {}  # the run that holds each key which the store refused us
         self.asked: set[str] = set()  # approvals put to the inline approver
         self.asked_for_attention: set[str] = set()
-        self.waiters: list[Callable[[], None]] = []
+        self._waiters: list[Callable[[], None]] = []
         self._facts: set[int] = set()  # by identity
 
     def begin(self) -> None:
@@ -73,10 +90,30 @@ class Run:
         while event := follow_up(self.agenda, self.now):
             self.emit(event)
 
+    def detach(self, request: Invoke) -> None:
+        """Notes that an attempt goes on though nobody waits for it, so that it is not given up for lost."""
+        self.detached.add((request.step, request.kind))
+
+    def deliver(self, request: Invoke, reply: Reply | None, now: float) -> None:
+        """Records how an attempt ended after its procedure stopped waiting. With no reply, the attempt is lost."""
+        self.detached.discard((request.step, request.kind))
+        self.now = now
+        if reply is not None and request.late is not None:
+            request.late(reply)
+        self.touch()
+
     def stored(self, count: int) -> None:
         """The first `count` pending events are durable."""
         self._facts.difference_update(map(id, self.pending[:count]))
         del self.pending[:count]
+
+    def announce(self, entries: Iterable[object]) -> None:
+        """Queues durable events for `on_event`, in whatever form the driver's `Invoke` takes them."""
+        self.unannounced += entries
+
+    def refuse_key(self, key: tuple[str, str], holder: str) -> None:
+        """Notes that another run holds a tool's custom key, which fails the step that asked for it."""
+        self.keys_taken[key] = holder
 
     def rebase(self, durable: Sequence[ev.Event], *, still_owner: bool = True) -> None:
         """Starts again from what the store holds, keeping facts. A former owner keeps only its calls' outcomes."""
@@ -95,9 +132,31 @@ class Run:
         self.rebases += 1
         self.touch()
 
+    def watch(self, seen: int, wake: Callable[[], None]) -> bool:
+        """Has `wake` called once, at the next change. Returns False if the run has changed since `seen`."""
+        if self.changes == seen:
+            self._waiters.append(wake)
+        return self.changes == seen
+
+    def unwatch(self, wake: Callable[[], None]) -> None:
+        if wake in self._waiters:
+            self._waiters.remove(wake)
+
     def stop(self, reason: BaseException) -> None:
+        """Lets the calls in flight end, and raises `reason` in each procedure that would make another."""
         self.halt = self.halt or reason
         self.touch()
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether every call that was begun here has ended."""
+        return not (self.busy or self.detached)
+
+    def restart(self, worker: str, settings: Settings) -> None:
+        """Readies a run that was stopped or parked to be driven again, as if a new owner had just read it."""
+        self.worker, self.settings, self.halt = worker, settings, None
+        self.asked.clear()
+        self.asked_for_attention.clear()
 
     def check(self) -> None:
         if self.halt is not None:
@@ -105,8 +164,8 @@ class Run:
 
     def touch(self) -> None:
         self.changes += 1
-        while self.waiters:
-            self.waiters.pop()()
+        while self._waiters:
+            self._waiters.pop()()
 
     def commit(self, request: Commit = _COMMIT) -> Procedure[None]:
         if self.pending or request is not _COMMIT:
@@ -116,7 +175,7 @@ class Run:
             yield Invoke("on_event", subject=events)
 
     def wait(self, until: float | None = None) -> Procedure[None]:
-        """Nothing waits with an outcome unstored."""
+        """Commits pending outcomes before waiting, so that a crash cannot lose them."""
         seen = self.changes
         yield from self.commit()
         yield Wait(until, seen)

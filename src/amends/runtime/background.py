@@ -1,4 +1,7 @@
-"""A call of a user's function that runs on another thread or task than the one that waits for it."""
+"""A call of a user's function that runs on another thread or task than the one that waits for it.
+
+Every driver's timeouts, cancellations and late results are handled here.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -9,12 +12,12 @@ from typing import Any
 from amends.definition.job import Job
 from amends.engine.requests import Reply
 from amends.runtime.clock import monotonic
-from amends.runtime.committer import CommitRequest, Committer
 from amends.runtime.live import LiveRun
 from amends.runtime.pool import on_our_thread
 from amends.runtime.threads import ExitCalled, run_sync, running_loop
 from amends.runtime.waiting import Waiter, call_later, call_on
 
+GRACE = 0.05  # A call that is just ending gets this many real seconds, before the run goes on without it.
 _LATEST_START = 1.0
 _pending: set["BackgroundCall"] = set()  # A loop holds its tasks only weakly.
 
@@ -26,7 +29,7 @@ def contain_exit(reply: Reply) -> None:
 
 
 class BackgroundCall:
-    """An attempt is recorded when it ends, even if nobody waits for it any more."""
+    """An attempt is recorded when it ends, even if nobody waits for it any more. `commit` is then called."""
 
     reply: Reply | None = None
     begun = False
@@ -35,8 +38,8 @@ class BackgroundCall:
     _loop: asyncio.AbstractEventLoop | None = None
     _on_begin: Waiter | None = None
 
-    def __init__(self, run: LiveRun, job: Job, waiter: Waiter, committer: Committer) -> None:
-        self._run, self._job, self.waiter, self._committer = run, job, waiter, committer
+    def __init__(self, run: LiveRun, job: Job, waiter: Waiter, commit: Callable[[LiveRun], None]) -> None:
+        self._run, self._job, self.waiter, self._commit = run, job, waiter, commit
         self._cancellable = job.is_async and job.request.hook == "attempt" and job.request.kind == "action"
         self._created_at = monotonic()
 
@@ -96,6 +99,18 @@ class BackgroundCall:
         if self.reply is None:
             self.complete(Reply("withdrawn", delay=0.0))
 
+    async def within_timeout(self, new_waiter: Callable[[], Waiter]) -> Reply:
+        """Waits for the reply. At the timeout an async call is cancelled, and one that still runs is detached."""
+        job = self._job
+        if self.reply is None:
+            await self.waiter.wait(job.timeout)
+        if self.reply is None and job.is_async:
+            self.waiter = new_waiter()
+            self.expire()
+            if self.reply is None:
+                await self.waiter.wait(GRACE)
+        return self.reply or self.detach(interrupted=False) or job.timed_out(still_running=True)
+
     def cancel(self) -> None:
         if self._loop is not None:
             call_on(self._loop, lambda: self._task and self._task.cancel())
@@ -115,12 +130,9 @@ class BackgroundCall:
             self.reply = reply
             if self._cancellable:
                 run.cancels.pop(request.step, None)
-            if self._detached and request.late is not None:
-                run.detached.discard((request.step, request.kind))
-                run.now = run.bindings.now()
-                request.late(reply)
-                run.touch()
-                self._committer.submit(CommitRequest(run))
+            if self._detached:
+                run.deliver(request, reply, run.bindings.now())
+                self._commit(run)
         self.waiter.wake()
 
     def withdraw(self) -> bool:
@@ -142,15 +154,14 @@ class BackgroundCall:
                 self.cancel()
             elif self.reply is None:
                 self._detached = True
-                run.detached.add((request.step, request.kind))
+                run.detach(request)
                 self._expire_later()
             elif interrupted:
-                run.now = run.bindings.now()
-                request.late(self.reply)
+                run.deliver(request, self.reply, run.bindings.now())
             return self.reply
 
     def _expire_later(self) -> None:
         """Sets a timer for an async call's timeout, which its waiter enforced until now."""
         loop, timeout = self._loop, self._job.timeout
-        if loop is not None and timeout is not None and not self._timed_out:
+        if loop is not None and timeout is not None and self._job.is_async and not self._timed_out:
             call_on(loop, partial(call_later, loop, self._created_at + timeout - monotonic(), self.expire))

@@ -15,7 +15,7 @@ from amends.definition.job import Caller, Job
 from amends.definition.step_job import job_for
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn, Wait
 from amends.errors import AmendsError
-from amends.runtime.background import BackgroundCall, contain_exit
+from amends.runtime.background import GRACE, BackgroundCall, contain_exit
 from amends.runtime.clock import Clock, SystemClock
 from amends.runtime.committer import CommitRequest, Committer
 from amends.runtime.live import LiveRun
@@ -25,7 +25,6 @@ from amends.runtime.threads import call_awaiting, on_thread, run_sync, running_l
 from amends.runtime.waiting import LoopWaiter, ThreadWaiter, Waiter
 
 T = TypeVar("T")
-_GRACE = 0.05  # A call that is just ending gets this many real seconds, before the run goes on without it.
 _NO_THREAD_PAUSE = 0.1
 
 
@@ -116,7 +115,7 @@ class Driver:
             await self.until_change(run, request.seen, None)
             return
         if run.detached or len(run.busy) > 1:  # A fake clock would jump before those calls had any chance.
-            await self.until_change(run, request.seen, min(_GRACE, max(0.0, until - clock.now())))
+            await self.until_change(run, request.seen, min(GRACE, max(0.0, until - clock.now())))
         if run.changes == request.seen:
             changed = await self.until_change(run, request.seen, clock.pause(max(0.0, until - clock.now())))
             if not changed and isinstance(clock, SystemClock):
@@ -127,15 +126,13 @@ class Driver:
         waiter = self.waiter()
         wake = waiter.wake
         with run.lock:
-            if run.changes != seen:
+            if not run.watch(seen, wake):
                 return True
-            run.waiters.append(wake)
         try:
             return await waiter.wait(timeout)
         finally:
             with run.lock:
-                if wake in run.waiters:
-                    run.waiters.remove(wake)
+                run.unwatch(wake)
 
     async def invoke(self, run: LiveRun, request: Invoke) -> Reply:
         job = job_for(run.bindings, request, run)
@@ -151,8 +148,7 @@ class Driver:
         if not isinstance(error, Exception | asyncio.CancelledError):
             if request.late is not None:
                 with run.lock:
-                    run.now = self.clock.now()
-                    request.late(reply)
+                    run.deliver(request, reply, self.clock.now())
             raise error
         if request.hook in run.bindings.observers:
             get_logger(run_id=run.id).warning(f"{request.hook} raised", error=type(error).__name__)
@@ -163,24 +159,20 @@ class Driver:
 
     async def _call_in_background(self, run: LiveRun, job: Job) -> Reply:
         """Runs a job on another thread or task, and waits for it no longer than its timeout."""
-        call = BackgroundCall(run, job, self.waiter(), self.committer)
+        call = BackgroundCall(run, job, self.waiter(), self._commit_later)
         try:
             if job.is_async:
                 call.start_on(self.loop_for(run), partial(self.perform, run, job, partial(call_awaiting, self.pool)))
             else:
                 work = partial(self.perform, run, job, partial(self._call_blocking, run, job.timeout))
                 await self.start_on_thread(call, job, partial(call.run_here, copy_context(), work))
-            if call.reply is None:
-                await call.waiter.wait(job.timeout)
-            if call.reply is None and job.is_async:
-                call.waiter = self.waiter()
-                call.expire()
-                if call.reply is None:
-                    await call.waiter.wait(_GRACE)
-            return call.reply or call.detach(interrupted=False) or job.timed_out(still_running=True)
+            return call.reply or await call.within_timeout(self.waiter)
         except BaseException:
             call.detach(interrupted=True)
             raise
+
+    def _commit_later(self, run: LiveRun) -> None:
+        self.committer.submit(CommitRequest(run))
 
     def _own_loop(self) -> asyncio.AbstractEventLoop:
         """Returns the orchestrator's loop, waiting for as long as the system has no thread to run it on."""

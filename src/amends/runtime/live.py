@@ -139,7 +139,7 @@ class LiveRun(Run):
     def _announce(self, write: Write) -> None:
         for seq, (event, record) in enumerate(zip(self.pending, write.records, strict=False), self.stored_seq + 1):
             if self.announces:
-                self.unannounced.append(entry(self.state, seq, deepcopy(event), record.hash))
+                self.announce([entry(self.state, seq, deepcopy(event), record.hash)])
             names = ("step", "kind", "attempt", "outcome", "answer", "verdict", "decision", "status")
             fields = {name: getattr(event, name) for name in names if hasattr(event, name)}
             log(logging.INFO, getattr(event, "type", ""), run_id=self.id, **fields)
@@ -147,7 +147,7 @@ class LiveRun(Run):
     def reject(self, rejected: Rejected) -> None:
         self._unconfirmed, self.unsure = None, True
         if rejected.key is not None:
-            self.keys_taken[rejected.key] = rejected.holder or ""
+            self.refuse_key(rejected.key, rejected.holder or "")
 
     def reconcile(self, stored: Stored | None, events: list[ev.Event]) -> None:
         """Takes in what the store holds: our own unconfirmed write, other people's events, or a new owner."""

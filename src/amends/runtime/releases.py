@@ -68,9 +68,9 @@ class PendingReleases:
     def _is_quiet(self, run: LiveRun) -> bool:
         """Tells whether the run's calls have ended. If they have not, its next change adds it again."""
         with run.lock:
-            if not (run.busy or run.detached):
+            if run.is_quiet:
                 return True
-            run.waiters.append(partial(self.add, run))
+            run.watch(run.changes, partial(self.add, run))
             with self._lock:
                 del self._ready[run]
             return False

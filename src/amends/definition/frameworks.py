@@ -36,8 +36,13 @@ def is_pause(error: BaseException) -> bool:
 
 def function_of(tool: Any) -> Any:
     """The decorated function inside a framework's tool object. Anything else is returned as it is."""
+    return functions_of(tool)[0]
+
+
+def functions_of(tool: Any) -> list[Any]:
+    """Returns every such function, since one tool object may hold a sync and an async form."""
     names = (name for kind, names in _TOOLS.items() if _is_one_of(type(tool), {kind}) for name in names)
-    return next((fn for name in names if hasattr(fn := getattr(tool, name, None), "__amends__")), tool)
+    return [fn for name in names if hasattr(fn := getattr(tool, name, None), "__amends__")] or [tool]
 
 
 def is_context(annotation: Any) -> bool:

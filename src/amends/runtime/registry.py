@@ -16,7 +16,7 @@ from amends.definition.arguments import SELF
 from amends.definition.bindings import Memory
 from amends.definition.captures import Captures
 from amends.definition.compatibility import gates_to_add, saga_incompatibility, step_incompatibility
-from amends.definition.frameworks import function_of
+from amends.definition.frameworks import functions_of
 from amends.definition.saga import Saga
 from amends.definition.tool import Tool, tool_of
 from amends.errors import DefinitionError
@@ -38,6 +38,7 @@ class Registry:
         self.provide = provide
         self.sagas: dict[tuple[str, int], Saga] = {}
         self.tools: dict[str, Tool] = {}
+        self._forms: dict[str, list[Tool]] = {}  # a framework's tool object may hold a sync and an async one
         self._called: set[str] = set()  # the names of tools that scopes have called
         self._first_given: dict[tuple[str, int], Saga] = {}
         self._unfinished = _Memories(_MOST_REMEMBERED)
@@ -52,8 +53,10 @@ class Registry:
             if self.sagas.setdefault((saga.name, saga.version), saga) is not saga:
                 raise DefinitionError(f"saga {saga.name!r} version {saga.version} is listed twice; raise one's version")
         for fn in tools:
-            if (tool := tool_of(function_of(fn))) is None:
+            if not (forms := [form for form in map(tool_of, functions_of(fn)) if form]):
                 raise DefinitionError(f"{fn!r} is not a tool; decorate it with @compensable(...)")
+            tool = forms[0]
+            self._forms.setdefault(tool.name, forms)
             known = self.tools.setdefault(tool.name, tool)
             if known.wrapper is not tool.wrapper or known.owner is not tool.owner:
                 raise DefinitionError(f"two tools are named {tool.name!r}; give one another with name=")
@@ -71,7 +74,8 @@ class Registry:
     def code_of_tool(self, tool: Tool, owner: object, run_id: str) -> str | None:
         """The same for a scope's step. It has two parts, since a method listed unbound gets its object by `provide`."""
         listed = self.tools.get(tool.name)
-        code = None if listed is tool else tool.captures.code(listed.captures if listed else None, run_id)
+        is_listed = any(form.wrapper is tool.wrapper for form in self._forms.get(tool.name, ()))
+        code = None if is_listed else tool.captures.code(listed.captures if listed else None, run_id)
         owners_code = None
         if owner is not None and (listed is None or listed.owner_captures):
             owners_code = Captures.of([owner]).code(listed.owner_captures if listed else None, run_id)
@@ -179,7 +183,8 @@ class Registry:
     def _listed_made(self, name: str, code: str, run_id: str) -> bool:
         code, _, owners_code = code.partition(".")
         owner = self.tools[name].owner_captures
-        return self.tools[name].captures.made(code, run_id) and (owner is None or owner.made(owners_code, run_id))
+        made = any(form.captures.made(code, run_id) for form in self._forms[name])
+        return made and (owner is None or owner.made(owners_code, run_id))
 
     def _own(self, state: RunState) -> Memory | None:
         key = state.id, state.start.nonce

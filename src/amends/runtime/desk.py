@@ -22,7 +22,7 @@ from amends.report.todo import approval_of
 from amends.runtime.audit import pages, position_of
 from amends.runtime.blocking import run_obstacle
 from amends.runtime.driver import Driver
-from amends.runtime.host import Host
+from amends.runtime.host import RunManager
 from amends.runtime.live import LiveRun
 from amends.runtime.recovery import unreadable
 from amends.runtime.registry import Registry
@@ -44,7 +44,7 @@ def moment(now: float, name: str, value: Moment) -> float:
     raise InvalidInput(f"{name} must be a datetime or a timedelta, not {value!r}")
 
 
-def report(host: Host, stored: Stored) -> Report:
+def report(host: RunManager, stored: Stored) -> Report:
     agenda, registry = Agenda(host.state_of(stored)), host.registry
     state = agenda.state
     has_definitions = registry.tools if state.is_scope else registry.sagas
@@ -65,7 +65,7 @@ def check_listing(status: str | Collection[str] | None, limit: int | None) -> Co
 
 
 def runs(
-    host: Host,
+    host: RunManager,
     status: str | Collection[str] | None,
     saga: str | None,
     since: Moment | None,
@@ -95,12 +95,12 @@ def runs(
     return reports
 
 
-def history(host: Host, run_id: str) -> list[Entry]:
+def history(host: RunManager, run_id: str) -> list[Entry]:
     stored = host.read(run_id)
     return trail.history(run_id, host.chain.open(stored), [record.hash for record in stored.records])
 
 
-def approvals(host: Host, run_id: str | None) -> list[Approval]:
+def approvals(host: RunManager, run_id: str | None) -> list[Approval]:
     host.check_open()
     run_ids = (summary.run_id for page in pages(host.ledger, UNFINISHED, asking=True) for summary in page)
     found, now = [], host.clock.now()
@@ -117,7 +117,7 @@ def approvals(host: Host, run_id: str | None) -> list[Approval]:
     return [approval_of(state, request) for _, state, request in sorted(found, key=lambda each: each[0])]
 
 
-async def answer(host: Host, driver: Driver, id: str, approved: bool, by: str, note: str) -> Report:
+async def answer(host: RunManager, driver: Driver, id: str, approved: bool, by: str, note: str) -> Report:
     def decision(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
         return decisions.answer_approval(agenda, now, id, approved, by, note)
 
@@ -128,7 +128,7 @@ async def answer(host: Host, driver: Driver, id: str, approved: bool, by: str, n
 
 
 async def resolve(
-    host: Host,
+    host: RunManager,
     driver: Driver,
     run_id: str,
     step: str,
@@ -179,7 +179,7 @@ def signed(decision: Decision, by: str, note: str, revision: int | None) -> Call
 
 
 async def record(
-    host: Host, driver: Driver, run_id: str, decision: Decision, by: str, note: str, revision: int | None
+    host: RunManager, driver: Driver, run_id: str, decision: Decision, by: str, note: str, revision: int | None
 ) -> Report:
     def read() -> LiveRun:
         stored = host.read(run_id)

@@ -35,9 +35,6 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking coroutine was suspended")
 
 
-finish = run_sync
-
-
 async def shielded(work: Coroutine[Any, Any, object]) -> None:
     """Finishes `work` for a task that was cancelled. If it is cancelled again, it leaves and `work` goes on alone.
 

@@ -167,9 +167,9 @@ def test_a_refund_that_is_not_idempotent_is_caught():
     assert all("undoing a" in problem.faults[-1] for problem in found.problems)
 
 
-def test_a_classifier_that_takes_a_broken_connection_for_a_refusal_is_caught():
+def test_a_classifier_that_takes_a_broken_connection_for_a_refusal_is_overruled():
     found = explore(shopping(lambda shop: [shop.tool("a", classify=lambda error: Failed())]))
-    assert kinds(found.problems) == {"lost reply", "late landing"}
+    found.assert_clean()
 
 
 def test_a_call_with_no_key_or_lookup_needs_a_person_and_is_no_problem():

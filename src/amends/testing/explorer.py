@@ -123,7 +123,7 @@ class _Explorer:
             return self._compare(play, case.completed, self._completed_state(play), "a run without faults leaves")
         if report.status == "compensated":
             return self._compare(play, case.compensated, play.start, "it started from")
-        if report.status != "needs_attention":
+        if report.status != "needs_attention" or any(todo.reason == "definition" for todo in report.todo):
             return f"the run stays {report.status}. {' '.join(todo.text for todo in report.todo)}", str(report)
         stuck = {todo.step for todo in report.todo}
         for (step, kind, hook), error in play.errors.items():

@@ -1,4 +1,4 @@
-"""Any value reaches a compensation after a restart as it was, or is refused. Standard types are never refused."""
+"""Any value reaches a compensation after a restart as it was, or is refused if it is of no standard type."""
 
 import dataclasses
 import enum

@@ -7,17 +7,12 @@ from decimal import Decimal
 
 import pytest
 
-from amends import AmendsError, DecisionError, Saga
+from amends import AmendsError, DecisionError, MemoryLedger, Orchestrator, Saga, compensable
 from support.app import RUN
 from support.ledgers import in_memory
 from support.processes import PATIENCE, in_thread
+from support.steps import ASK, broken
 from support.world import BUSY, LOST_REPLY, REFUSED
-
-ASK = {"approval": True}
-
-
-def broken():
-    raise RuntimeError("the hook is broken")
 
 
 def test_an_approval_shows_what_is_asked(boot, world, clock):
@@ -336,3 +331,16 @@ def test_a_window_that_closes_during_an_approval_still_counts(app, world, clock)
     app.recover()
 
     app.expect("needs_attention", "+flight")
+
+
+def test_a_call_approved_while_on_attention_runs_is_made():
+    @compensable(compensate=lambda: None, approval=True)
+    def pay():
+        return "paid"
+
+    def on_attention(report):
+        orchestrator.approve(report.todo[0].approval.id, by="support")
+
+    orchestrator = Orchestrator(MemoryLedger(), on_attention=on_attention)
+    with orchestrator.scope("r"):
+        assert pay() == "paid"

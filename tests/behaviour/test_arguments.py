@@ -20,9 +20,8 @@ from amends import (
 )
 from support.app import RUN
 from support.ledgers import in_memory
+from support.steps import READ
 from support.world import BUSY, LOST_REPLY, REFUSED
-
-READ = {"compensability": "read_only"}
 
 
 class Trip(BaseModel):

@@ -1,4 +1,4 @@
-"""The eight basic cases. In each, the world, the state, the report and the audit log agree."""
+"""In each of the eight basic cases, the world, the state, the report and the audit log agree."""
 
 from datetime import timedelta
 
@@ -7,9 +7,8 @@ import pytest
 from amends import Failed, SagaFailed
 from support.app import RUN
 from support.documents import Wiki
+from support.steps import IRREVERSIBLE
 from support.world import BUSY, LOST_REPLY, REFUSED, Fault
-
-IRREVERSIBLE = {"compensability": "irreversible"}
 
 
 def test_a_saga_without_faults_completes(app, world):

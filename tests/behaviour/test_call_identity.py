@@ -2,7 +2,10 @@
 
 import io
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 from functools import partial
+from typing import Any
 
 import pytest
 from pydantic import BaseModel, SecretStr
@@ -10,9 +13,8 @@ from pydantic import BaseModel, SecretStr
 from amends import ApprovalRequired, Failed, OutcomeUnknown, RunMismatch, Saga, SagaFailed, compensable
 from support.app import RUN
 from support.ledgers import in_memory
+from support.steps import IRREVERSIBLE
 from support.world import REFUSED
-
-IRREVERSIBLE = {"compensability": "irreversible"}
 
 
 def charges(made, default=None, **options):
@@ -296,3 +298,34 @@ def test_one_secret_has_another_digest_in_each_run(app):
 
     one, other = ([e.event for e in app.history(id) if e.type == "step_added"] for id in ("one", "other"))
     assert one[0].fingerprint != other[0].fingerprint
+
+
+NOON = datetime(2027, 3, 1, 12, tzinfo=UTC)
+
+
+EQUALS = [
+    (Decimal, 10, "10.00"),
+    (Any, {"amount": 10}, {"amount": 10.0}),
+    (set[int], [0, 8], [8, 0]),
+    (Any, {0, 8}, {8, 0}),
+    (datetime, NOON, NOON.astimezone(timezone(timedelta(hours=9)))),
+]
+
+
+@in_memory
+@pytest.mark.parametrize(("kind", "first", "second"), EQUALS)
+def test_an_equal_call_is_equal_however_it_is_written(app, kind, first, second):
+    def pay(value):
+        calls.append(value)
+        raise ConnectionError
+
+    def agent():
+        with app.scope():
+            for value in (first, second):
+                assert isinstance(app.attempt(tool, value), OutcomeUnknown)
+
+    pay.__annotations__, calls = {"value": kind}, []
+    tool = compensable(compensate=lambda: None)(pay)
+    with pytest.raises(SagaFailed):
+        agent()
+    assert len(calls) == 1

@@ -1,11 +1,16 @@
 """A compensation that rereads its target does not overwrite other people's changes."""
 
+import threading
+
 import pytest
 
-from amends import Conflict, Saga, current
+from amends import Compensation, Conflict, Failed, MemoryLedger, Orchestrator, RunBusy, Saga, current
+from amends.testing import FakeClock
 from support.app import RUN
 from support.documents import Wiki
 from support.ledgers import in_memory
+from support.processes import PATIENCE, in_thread
+from support.steps import refuse
 from support.world import REFUSED, Fault, raising
 
 
@@ -174,3 +179,98 @@ def test_a_snapshot_that_fails_stops_the_step_before_its_effect(app, world):
     app.play(world.saga("car flight", flight={"snapshot": lambda: 1 / 0}))
 
     app.expect("compensated", "+car -car", failed="flight")
+
+
+def test_forcing_a_conflict_met_in_doubt_does_not_cover_a_later_edit():
+    page, attempts, sent, refused = {"text": "ours"}, [], threading.Event(), threading.Event()
+
+    def delete():
+        attempts.append(page["text"])
+        sent.set()
+        assert refused.wait(PATIENCE)
+        raise Failed("try another day")
+
+    undo = Compensation(delete, reread=lambda: dict(page), idempotent=True)
+    saga = Saga("wiki").step("page", lambda: dict(page), compensate=undo)
+    ledger, clock = MemoryLedger(), FakeClock()
+    orchestrator = Orchestrator(ledger, clock=clock)
+    orchestrator.run(saga, run_id="r")
+    orchestrator.undo("r", by="support")
+    former_owner = in_thread(Orchestrator(ledger, clock=clock).run, saga, run_id="r")
+    assert sent.wait(PATIENCE)
+    clock.advance(31)
+    page["text"] = "their first edit"
+    orchestrator.run(saga, run_id="r", check=False)
+    refused.set()
+    assert isinstance(former_owner.exception(PATIENCE), RunBusy)
+    orchestrator.run(saga, run_id="r", check=False)
+
+    orchestrator.resolve("r", "page", "force", by="support")
+    page["text"] = "their second edit"
+    orchestrator.run(saga, run_id="r", check=False)
+    assert attempts == ["ours"]
+
+
+def test_a_force_does_not_cover_a_later_edit_met_while_an_attempt_is_unknown():
+    page, attempts = {"text": "their first edit"}, []
+
+    def delete():
+        attempts.append(page["text"])
+        page["text"] = "their second edit"
+        raise ConnectionResetError  # the request is lost
+
+    undo = Compensation(delete, reread=lambda: dict(page), idempotent=True)
+    saga = Saga("wiki").step("page", lambda: {"text": "ours"}, compensate=undo)
+    saga = saga.step("publish", refuse, compensate=lambda: None)
+    orchestrator = Orchestrator(MemoryLedger(), clock=FakeClock())
+    for decision in ("force", "retry"):
+        orchestrator.run(saga, run_id="r", check=False)
+        orchestrator.resolve("r", "page", decision, by="support")
+
+    report = orchestrator.run(saga, run_id="r", check=False)
+    assert attempts == ["their first edit"]
+    assert [change.found for change in report.steps["page"].diff] == ["their second edit"]
+
+
+def test_a_step_done_by_hand_is_not_restored_from_a_snapshot_that_was_never_taken():
+    restored = []
+    saga = Saga("wiki").step(
+        "page",
+        lambda: None,
+        approval=True,
+        on_failure="ask",
+        snapshot=lambda: "the old text",
+        compensate=lambda snapshot: restored.append(snapshot),
+    )
+    saga = saga.step("publish", refuse, compensate=lambda: None)
+    orchestrator = Orchestrator(MemoryLedger(), approver=lambda approval: False)
+    orchestrator.run(saga, run_id="r", check=False)
+    orchestrator.resolve("r", "page", "happened", by="support")
+
+    report = orchestrator.run(saga, run_id="r", check=False)
+    assert (report.status, restored) == ("needs_attention", [])
+    assert "snapshot" in report.todo[0].text
+    assert orchestrator.resolve("r", "page", "compensated", by="support").status == "compensated"
+
+
+def test_a_snapshot_is_not_restored_unasked_over_a_change_that_only_a_person_vouches_for():
+    page = {"text": "old"}
+
+    def write() -> None:
+        page["text"] = "ours"
+        raise ConnectionResetError
+
+    saga = Saga("wiki").step(
+        "page", write, snapshot=lambda: page["text"], compensate=lambda snapshot: page.update(text=snapshot)
+    )
+    orchestrator = Orchestrator(MemoryLedger(), clock=FakeClock())
+    orchestrator.run(saga, run_id="r", check=False)
+    page["text"] = "theirs"
+    orchestrator.resolve("r", "page", "happened", by="support")
+
+    report = orchestrator.run(saga, run_id="r", check=False)
+    assert (report.status, page["text"]) == ("needs_attention", "theirs")
+    assert [(change.expected, change.found) for change in report.steps["page"].diff] == [("old", "theirs")]
+
+    orchestrator.resolve("r", "page", "force", by="support")
+    assert (orchestrator.run(saga, run_id="r", check=False).status, page["text"]) == ("compensated", "old")

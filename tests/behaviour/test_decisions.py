@@ -4,12 +4,22 @@ from datetime import timedelta
 
 import pytest
 
-from amends import AmendsError, DecisionError, Failed, RunNotFound, Saga, SagaFailed
+from amends import (
+    AmendsError,
+    DecisionError,
+    Failed,
+    MemoryLedger,
+    Orchestrator,
+    RunNotFound,
+    Saga,
+    SagaFailed,
+    compensable,
+)
 from support.app import RUN
 from support.ledgers import in_memory
+from support.steps import TICKET
 from support.world import BUSY, LOST_REPLY, LOST_REQUEST, REFUSED, Fault
 
-TICKET = {"compensability": "irreversible", "approval": False}
 DECISIONS = {"happened", "did_not_happen", "retry", "compensated", "force", "leave"}
 
 
@@ -262,3 +272,19 @@ def test_a_decision_on_no_run_is_refused(app):
         app.undo("nowhere", by="ops")
     with pytest.raises(RunNotFound):
         app.resolve("nowhere", "a", "leave", by="ops")
+
+
+def test_a_call_retried_by_a_person_while_its_scope_is_open_is_made():
+    checks, paid = [False, True], []
+
+    @compensable(compensate=lambda: None, check=lambda: checks.pop(0), on_failure="ask")
+    def pay():
+        paid.append("once")
+
+    orchestrator = Orchestrator(MemoryLedger())
+    with orchestrator.scope("r") as scope:
+        with pytest.raises(Failed):
+            pay()
+        orchestrator.resolve("r", "pay", "retry", by="support")
+        compensable(compensability="read_only", name="look")(lambda: None)()  # any commit reads the decision in
+    assert (scope.report.status, paid) == ("completed", ["once"])

@@ -2,6 +2,7 @@
 
 import inspect
 import socket
+import time
 
 import pytest
 from pydantic import BaseModel
@@ -15,6 +16,7 @@ from amends import (
     Saga,
     compensable,
 )
+from support.ledgers import in_memory
 
 
 @pytest.fixture
@@ -238,3 +240,25 @@ def test_a_version_that_the_result_lacks_is_refused():
 
     with pytest.raises(DefinitionError, match="'etag'; its result has amount"):
         Saga("s").step("pay", pay, compensate=Compensation(lambda: None, reread=pay, version="etag"))
+
+
+@in_memory
+@pytest.mark.parametrize("option", [{"sagas": Saga("s")}, {"tools": len}, {"provide": len}, {"clock": time.time}])
+def test_an_option_of_the_wrong_kind_is_named(boot, option):
+    with pytest.raises(DefinitionError, match=next(iter(option))):
+        boot(**option)
+
+
+@in_memory
+def test_an_argument_of_the_wrong_kind_is_named(app):
+    with pytest.raises(InvalidInput, match="saga's name"):
+        app.runs(saga=Saga("s"))
+    with pytest.raises(DefinitionError, match="stop must be an event"):
+        app.work(lambda: True)
+
+
+@in_memory
+@pytest.mark.parametrize("name", ["policy", "approver", "on_event", "on_attention"])
+def test_an_observer_that_could_never_be_called_is_refused(boot, name):
+    with pytest.raises(DefinitionError, match=f"'{name}' must take one argument"):
+        boot(**{name: lambda: None})

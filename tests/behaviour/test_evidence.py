@@ -1,17 +1,19 @@
-"""Which errors can show that a call had no effect, and which reads are tried again."""
+"""Which errors and returned values show what became of a call, and which reads are tried again."""
 
 import asyncio
 import http.client
 import smtplib
 import subprocess
+import sys
 
+import httpx
 import pytest
 
-from amends import Conflict, Failed, Transient
+from amends import Compensation, Conflict, Failed, Saga, Transient, compensable
 from support.app import RUN
+from support.ledgers import in_memory
+from support.steps import READ, refuse
 from support.world import LOST_REQUEST, REFUSED, Fault, raising
-
-READ = {"compensability": "read_only"}
 
 
 class BookingDeadlinePassed(Exception):
@@ -84,3 +86,49 @@ def test_in_a_scope_the_caller_of_a_read_gets_its_error_at_once(app, world):
     with app.scope():
         assert isinstance(app.attempt(world.tool("poll", **READ)), ConnectionError)
     assert (app.report(RUN).status, world.calls) == ("completed", ["poll"])
+
+
+@in_memory
+def test_an_error_that_the_caller_is_handling_is_no_cause_of_a_steps_error(app, world):
+    world.script("flight", raising(KeyError))
+    try:
+        raise TimeoutError("the model was slow")
+    except TimeoutError:
+        app.play(world.saga("flight", flight={"fails_on": KeyError}))
+
+    assert "slow" not in app.expect("compensated", "", failed="flight").steps["flight"].error
+
+
+def answer(status):
+    return httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(status))).post("http://shop.test")
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(201, "succeeded"), (404, "unknown"), (500, "unknown")])
+def test_a_response_with_an_error_status_is_no_success(app, status, outcome):
+    saga = Saga("s").step("book", lambda: answer(status), record=lambda result: None, compensate=lambda: None)
+    assert app.play(saga).steps["book"].status == outcome
+
+
+@pytest.mark.parametrize(
+    ("undo", "status"),
+    [
+        (lambda: answer(500), "needs_attention"),
+        (lambda: subprocess.run([sys.executable, "-S", "-c", "raise SystemExit(1)"]), "needs_attention"),
+        (Compensation(lambda: answer(404), verify=lambda result: result.status_code == 404), "compensated"),
+    ],
+    ids=["response", "process", "verified"],
+)
+def test_a_compensation_that_returns_its_failure_has_not_undone_its_step(app, undo, status):
+    saga = Saga("s").step("book", lambda: None, compensate=undo).step("pay", refuse, compensate=lambda: None)
+    assert app.play(saga).status == status
+
+
+def test_the_failure_of_a_read_inside_a_step_says_nothing_of_the_steps_effect(app):
+    charges, receipt = [], compensable(compensability="read_only")(refuse)
+
+    def charge():
+        charges.append(120)
+        receipt()
+
+    report = app.play(Saga("s").step("charge", charge, compensate=lambda: charges.clear()))
+    assert (report.status, report.steps["charge"].status, charges) == ("needs_attention", "unknown", [120])

@@ -2,8 +2,10 @@
 
 import pytest
 
-from amends import Failed
+from amends import MemoryLedger, Orchestrator, OutcomeUnknown, compensable
+from amends.testing import FakeClock
 from support.app import RUN
+from support.steps import refuse
 from support.world import BUSY, LOST_REPLY, REFUSED
 
 
@@ -117,10 +119,6 @@ def test_skip_does_not_apply_to_an_unknown_outcome(app, world):
     app.expect("needs_attention", "+flight +hotel -flight")
 
 
-def refuse():
-    raise Failed("the hook is broken")
-
-
 @pytest.mark.parametrize("hook", [refuse, lambda: "carry on"], ids=["raises", "nonsense"])
 def test_a_broken_on_failure_hook_never_lets_the_run_go_on(app, world, hook):
     world.script("hotel", REFUSED)
@@ -128,3 +126,53 @@ def test_a_broken_on_failure_hook_never_lets_the_run_go_on(app, world, hook):
 
     assert report.status in ("compensated", "needs_attention")
     assert "car" not in world.calls
+
+
+def test_an_equal_call_in_a_later_entry_takes_up_the_alternative_still_to_be_tried():
+    booked, replies = [], [ConnectionResetError()]
+
+    @compensable(compensate=lambda: None)
+    def train():
+        booked.append("train")
+
+    @compensable(compensate=lambda: None, alternatives=[train], on_failure="skip")
+    def flight():
+        if replies:
+            raise replies.pop()
+        booked.append("flight")
+
+    orchestrator = Orchestrator(MemoryLedger(), clock=FakeClock())
+    with pytest.raises(SystemExit), orchestrator.scope("r"):
+        with pytest.raises(OutcomeUnknown):
+            flight()
+        raise SystemExit
+    orchestrator.resolve("r", "flight", "did_not_happen", by="support")
+    with orchestrator.scope("r"):
+        flight()
+    assert booked == ["train"]
+
+
+def test_an_alternative_is_not_made_after_its_caller_was_told_of_failure():
+    booked, replies = [], [ConnectionResetError()]
+
+    @compensable(compensate=lambda: None)
+    def train():
+        booked.append("train")
+
+    @compensable(compensate=lambda: None, alternatives=[train], on_failure="skip")
+    def flight():
+        if replies:
+            raise replies.pop()
+        booked.append("flight")
+
+    orchestrator = Orchestrator(MemoryLedger(), clock=FakeClock())
+    with orchestrator.scope("r"):
+        with pytest.raises(OutcomeUnknown):
+            flight()
+        orchestrator.resolve("r", "flight", "did_not_happen", by="support")
+        compensable(compensability="read_only", name="look")(lambda: None)()  # any commit reads the decision in
+        try:
+            flight()
+        except ConnectionResetError:
+            flight()
+    assert len(booked) == 1

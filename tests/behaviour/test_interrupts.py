@@ -3,13 +3,14 @@
 import asyncio
 import os
 import signal
+import threading
 
 import pytest
 
-from amends import DefinitionError, Saga
+from amends import DefinitionError, MemoryLedger, Orchestrator, Saga
 from support.app import RUN, async_only, sync_only
 from support.ledgers import Tapped, on_durable_ledgers
-from support.processes import eventually, exit_code
+from support.processes import PATIENCE, eventually, exit_code
 from support.world import REFUSED, Fault
 
 INTERRUPTED = Fault(raises=KeyboardInterrupt)
@@ -270,3 +271,34 @@ def test_an_unknown_on_cancel_is_refused(app, world):
     with pytest.raises(DefinitionError, match="on_cancel must be one of compensate, detach"):
         app.play(world.saga("flight"), on_cancel="leave")
     assert world.calls == []
+
+
+def test_a_run_cancelled_as_it_is_parked_turns_back_under_its_lease():
+    parking, cancelled, taken = threading.Event(), threading.Event(), []
+
+    class Slow(MemoryLedger):
+        def write(self, writes, now):
+            if writes[0].lease is None and not parking.is_set():
+                parking.set()
+                assert cancelled.wait(PATIENCE)
+            return super().write(writes, now)
+
+    def cancel_flight():
+        taken.append(Orchestrator(ledger, sagas=[trip]).recover())
+
+    ledger = Slow()
+    trip = Saga("trip").step("flight", lambda: None, compensate=cancel_flight)
+    trip = trip.step("mail", lambda: None, compensability="irreversible")
+
+    async def cancel_it():
+        running = asyncio.create_task(Orchestrator(ledger).arun(trip, run_id="r"))
+        await asyncio.to_thread(parking.wait, PATIENCE)
+        running.cancel()
+        await asyncio.sleep(0.05)
+        cancelled.set()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+
+    asyncio.run(cancel_it())
+    assert taken == [[]]
+    assert Orchestrator(ledger).report("r").status == "compensated"

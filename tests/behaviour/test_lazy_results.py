@@ -9,8 +9,11 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from amends import Failed, Saga, compensable
+from amends import Saga, compensable
 from support.app import async_only, sync_only
+from support.ledgers import in_memory
+from support.steps import refuse
+from support.world import REFUSED
 
 
 def logged(fn):
@@ -19,10 +22,6 @@ def logged(fn):
         return fn(*args, **kwargs)
 
     return wrapper
-
-
-def refuse():
-    raise Failed("sold out")
 
 
 def one_step(run, **options):
@@ -161,3 +160,17 @@ def test_an_annotation_may_name_a_class_that_is_defined_later(app):
         book("Lima")
         scope.abort()
     assert released == [Room(city="Lima")]
+
+
+@in_memory
+def test_a_call_that_was_returned_unawaited_is_made(app, world):
+    async def cancel():
+        cancelled.append(True)
+
+    async def undo():
+        return cancel()
+
+    cancelled = []
+    world.script("hotel", REFUSED)
+    assert app.play(world.saga("flight hotel", flight={"compensate": undo})).status == "compensated"
+    assert cancelled == [True]

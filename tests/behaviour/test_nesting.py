@@ -2,12 +2,15 @@
 
 import asyncio
 import contextvars
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from amends import DefinitionError, NestedCall, Orchestrator, Saga, SagaFailed, compensable
 from amends.testing import bare
+from support.app import sync_only
+from support.ledgers import in_memory
 
 
 @pytest.fixture
@@ -135,3 +138,19 @@ def test_the_context_of_a_scope_or_step_that_has_ended_is_free(orchestrator, shi
 def test_a_unit_test_may_run_a_saga_under_bare(orchestrator, shipping):
     with bare():
         assert orchestrator.run(shipping).status == "completed"
+
+
+@in_memory
+@sync_only
+@pytest.mark.parametrize("threaded", [False, True])
+def test_bind_does_not_let_a_tool_be_called_inside_a_step(app, world, threaded):
+    @compensable(compensate=lambda: None)
+    def outer() -> None:
+        with ThreadPoolExecutor() as threads, pytest.raises(NestedCall):
+            threads.submit(scope.bind(inner)).result() if threaded else bound()
+
+    inner = world.tool("mail")
+    with app.scope() as scope:
+        bound = scope.bind(inner)
+        outer()
+    assert world.calls == []

@@ -1,10 +1,12 @@
 """What an attempt means, and how an unknown one is settled."""
 
 import pytest
+from tenacity import Retrying, stop_after_attempt, wait_fixed
 
 from amends import Failed, Transient, current
 from support.app import RUN
 from support.ledgers import in_memory
+from support.steps import broken
 from support.world import (
     BUSY,
     LOST_REPLY,
@@ -26,10 +28,6 @@ def sold_out_after(cause, link="__cause__"):
     error = SoldOut()
     setattr(error, link, cause)
     return error
-
-
-def broken(*_):
-    raise RuntimeError("the hook is broken")
 
 
 @in_memory
@@ -271,3 +269,26 @@ def test_a_compensation_inherits_none_of_its_steps_options(app, world):
 
     assert app.expect("needs_attention", "+pay -pay").steps["pay"].compensation == "unknown"
     assert world.calls.count("undo pay") == 1
+
+
+@in_memory
+def test_a_failure_that_a_lookup_finds_is_no_success(app, world):
+    def verify(result):
+        if result == "declined":
+            raise Failed("declined")
+
+    world.script("pay", LOST_REQUEST)
+    app.play(world.saga("pay", pay={"verify": verify, "lookup": lambda: "declined"}))
+    app.expect("needs_attention", "", unresolved="pay")
+
+
+@pytest.mark.parametrize(("idempotent", "status"), [(True, "needs_attention"), (30 * 86_400, "completed")])
+def test_an_unknown_call_is_repeated_for_a_day_unless_its_key_is_said_to_last_longer(
+    app, world, clock, idempotent, status
+):
+    hourly = Retrying(stop=stop_after_attempt(2), wait=wait_fixed(3600))
+    world.script("charge", LOST_REPLY)
+    app.play(world.saga("charge", charge={"idempotent": idempotent, "retry": hourly}))
+    clock.advance(2 * 86_400)
+    app.recover()
+    assert (app.report(RUN).status, world.effects) == (status, "+charge")

@@ -193,3 +193,32 @@ def test_a_scope_that_is_entered_again_uses_only_the_tools_that_it_is_given(boot
         scope.abort()
 
     assert (scope.report.status, BOOKS) == (status, books)
+
+
+@in_memory
+def test_a_saga_built_for_each_request_serves_only_its_own_run(app):
+    def saga_for(user):
+        return Saga("s").step("pay", lambda: made.append(f"+{user}"), compensate=lambda: made.append(f"-{user}"))
+
+    made = []
+    for user in ("a", "b", "c"):
+        app.start(saga_for(user), run_id=user)
+    app.recover()
+    app.undo("b", by="ops")
+    app.recover()
+    assert sorted(made) == ["+a", "+b", "+c", "-b"]
+
+
+@in_memory
+@pytest.mark.parametrize("undone", ["a", "b", "c"])
+def test_a_tool_built_for_each_request_undoes_only_its_own_run(app, undone):
+    def tool_for(user):
+        return compensable(name="pay", compensate=lambda: refunded.append(user))(lambda: None)
+
+    refunded = []
+    for user in ("a", "b", "c"):
+        with app.scope(user):
+            app.call(tool_for(user))
+    app.undo(undone, by="ops")
+    app.recover()
+    assert refunded == [undone]

@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from amends import AmendsError, DecisionError, RunBusy
+from amends import AmendsError, ApprovalRequired, DecisionError, MemoryLedger, Orchestrator, RunBusy, compensable
+from amends.testing import FakeClock
 from support.app import RUN, async_only
 from support.ledgers import on_durable_ledgers
 from support.processes import FORKING, PATIENCE, eventually, exit_code, in_thread
@@ -92,22 +93,6 @@ def test_the_lease_is_renewed_while_a_call_runs(boot, world, clock):
     assert world.calls == ["flight"]
 
 
-def test_a_former_owner_makes_no_further_call_but_its_late_outcome_counts(boot, world, clock):
-    saga, gate = world.saga("flight hotel car"), world.hold("hotel")
-    running = in_thread(boot().play, saga)
-    gate.wait_for_caller()
-    clock.advance(3600)
-    (other := boot(sagas=[saga])).recover()
-    other.expect("needs_attention", "+flight -flight", unresolved="hotel")
-
-    gate.open()
-    with contextlib.suppress(AmendsError):
-        running.result(PATIENCE)
-    other.recover()
-    other.expect("compensated", "+flight -flight +hotel -hotel")
-    assert "car" not in world.calls
-
-
 def test_a_former_owner_stalled_before_its_intent_cannot_make_the_call(boot, world, clock):
     stalled, woken = threading.Event(), threading.Event()
 
@@ -126,22 +111,6 @@ def test_a_former_owner_stalled_before_its_intent_cannot_make_the_call(boot, wor
     with contextlib.suppress(AmendsError):
         running.result(PATIENCE)
     other.expect("completed", "+flight +hotel")
-
-
-def test_a_late_outcome_that_contradicts_a_finished_run_reopens_it(boot, world, clock):
-    saga = world.saga("hotel", hotel={"lookup": world.lookup, "retry": 1})
-    gate = world.hold("hotel")
-    running = in_thread(boot().play, saga)
-    gate.wait_for_caller()
-    clock.advance(3600)
-    (other := boot(sagas=[saga])).recover()
-    other.expect("compensated", "")
-
-    gate.open()
-    with contextlib.suppress(AmendsError):
-        running.result(PATIENCE)
-    other.recover()
-    other.expect("compensated", "+hotel -hotel", compensated="hotel")
 
 
 def test_while_the_old_owner_may_be_alive_settle_counts_from_the_deadline(boot, world, clock):
@@ -257,3 +226,63 @@ def test_a_worker_expires_approvals(boot, world, clock, runner):
     with working(app, runner):
         eventually(lambda: app.report(RUN).status == "compensated")
     app.expect("compensated", "+flight -flight")
+
+
+def test_a_decision_read_just_before_the_lease_is_given_up_is_acted_on_under_the_lease():
+    storing, cancelled, owners = threading.Event(), threading.Event(), []
+
+    class Slow(MemoryLedger):
+        def write(self, writes, now):
+            if any('"noticed"' in record.body for record in writes[0].records) and not storing.is_set():
+                storing.set()
+                assert cancelled.wait(PATIENCE)
+            return super().write(writes, now)
+
+    @compensable(compensate=lambda: None, approval=True)
+    async def pay():
+        owners.append(ledger.read("r").summary.owner)
+
+    async def chat():
+        async with Orchestrator(ledger, on_attention=lambda report: None).scope("r", atomic=False):
+            await pay()
+
+    async def approve_and_cancel():
+        chatting, desk = asyncio.create_task(chat()), Orchestrator(ledger)
+        await asyncio.to_thread(storing.wait, PATIENCE)
+        await desk.aapprove(desk.approvals()[0].id, by="support")
+        chatting.cancel()
+        await asyncio.sleep(0.05)
+        cancelled.set()
+        with pytest.raises(asyncio.CancelledError):
+            await chatting
+
+    ledger = Slow()
+    asyncio.run(approve_and_cancel())
+    assert len(owners) == 1
+    assert owners[0] is not None
+
+
+@pytest.mark.parametrize("options", [{"defer": True}, {"approval": True}])
+def test_a_former_owners_new_call_is_refused(options):
+    @compensable(compensate=lambda: None, **options)
+    def mail(): ...
+
+    ledger, clock = MemoryLedger(), FakeClock()
+    with pytest.raises(RunBusy), Orchestrator(ledger, clock=clock, approver=lambda approval: True).scope("r"):
+        clock.advance(31)
+        Orchestrator(ledger, clock=clock).recover()
+        with pytest.raises(Exception) as raised:
+            mail()
+    assert raised.type is RunBusy
+
+
+def test_a_former_owner_is_told_so_on_its_way_out():
+    @compensable(compensate=lambda: None, approval=True)
+    def pay(): ...
+
+    ledger, clock = MemoryLedger(), FakeClock()
+    with pytest.raises(RunBusy), Orchestrator(ledger, clock=clock).scope("r"):
+        with pytest.raises(ApprovalRequired):
+            pay()
+        clock.advance(31)
+        Orchestrator(ledger, clock=clock, tools=[pay]).recover()

@@ -1,5 +1,6 @@
 """Attempts are counted in the ledger, back off, and are capped."""
 
+from decimal import Decimal
 from itertools import pairwise
 
 import pytest
@@ -95,3 +96,14 @@ def test_a_compensation_has_all_its_attempts_after_the_action_used_its_own(app, 
 
     app.expect("compensated", "+flight -flight")
     assert world.calls.count("undo flight") == 6
+
+
+@in_memory
+@pytest.mark.parametrize(
+    ("after", "status"),
+    [("120", "waiting"), (Decimal(120), "waiting"), ("soon", "completed"), (1e12, "compensated")],
+)
+def test_no_retry_after_makes_a_refusal_unknown_or_a_run_unreadable(app, world, after, status):
+    world.script("flight", raising(lambda: Transient("busy", retry_after=after)))
+    app.play(world.saga("flight"))
+    assert [report.status for report in app.runs()] == [status]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,21 +13,23 @@ from amends import (
     Deferred,
     Failed,
     InvalidInput,
+    MemoryLedger,
     NestedCall,
     NoActiveRun,
+    Orchestrator,
     OutcomeUnknown,
     RunClosed,
     SagaFailed,
     compensable,
     current,
+    tool_call,
 )
-from amends.testing import bare
+from amends.testing import FakeClock, bare
 from support.app import RUN, async_only, sync_only
 from support.ledgers import in_memory
-from support.processes import PATIENCE, in_thread
+from support.processes import PATIENCE, exit_code, fork, in_thread
+from support.steps import TICKET
 from support.world import LOST_REPLY, REFUSED, raising
-
-TICKET = {"compensability": "irreversible", "approval": False}
 
 
 @in_memory
@@ -272,3 +275,85 @@ def test_a_deferred_call_is_approved_after_the_commit(boot, world):
     app.grant()
     boot(tools=[mail]).recover()
     assert app.expect("completed", "+mail").steps["mail"].arguments == {"item": "itinerary"}
+
+
+def test_proposing_a_pivot_waits_for_the_calls_in_flight():
+    async def chat():
+        booking = asyncio.Event()
+
+        @compensable(compensate=lambda: None)
+        async def book():
+            booking.set()
+            await asyncio.sleep(0.01)
+
+        @compensable(compensability="irreversible", approval=False)
+        async def mail(): ...
+
+        async def propose():
+            await booking.wait()
+            with tool_call("call-2", proposal=True):
+                await mail()
+
+        async with Orchestrator(MemoryLedger()).scope("r"):
+            await asyncio.gather(book(), propose())
+
+    assert exit_code(fork(lambda: asyncio.run(chat()))) == 0  # in a child, because it would block its loop for good
+
+
+def test_an_equal_call_that_comes_while_an_outcome_is_being_stored_is_its_own_step():
+    seats, storing, stored = [], threading.Event(), threading.Event()
+
+    class Slow(MemoryLedger):
+        def write(self, writes, now):
+            if seats:
+                storing.set()
+                stored.wait(5)
+            return super().write(writes, now)
+
+    @compensable(compensate=lambda: None)
+    async def book() -> int:
+        seats.append(None)
+        return len(seats)
+
+    async def agent():
+        async with Orchestrator(Slow()) as orchestrator, orchestrator.scope():
+            first = asyncio.create_task(book())
+            await asyncio.to_thread(storing.wait, 5)
+            second = asyncio.create_task(book())
+            await asyncio.sleep(0)
+            stored.set()
+            return await first, await second
+
+    assert asyncio.run(agent()) == (1, 2)
+
+
+@sync_only
+def test_proposing_a_deferred_call_does_not_queue_it(app, world):
+    with app.scope(), tool_call("call-1", proposal=True):
+        assert compensable(compensate=lambda: None, defer=True, name="mail")(lambda: None)() is None
+    assert app.expect("completed", "").steps == {}
+
+
+@pytest.mark.parametrize(("idempotent", "retry", "attempts"), [(True, 2, 2), (True, 1, 1), (False, 2, 1)])
+def test_a_cancelled_call_that_is_asked_for_again_is_repeated_only_if_that_is_safe(idempotent, retry, attempts):
+    keys, reached = [], asyncio.Event()
+
+    @compensable(compensate=lambda: None, idempotent=idempotent, retry=retry)
+    async def pay() -> str:
+        keys.append(current().key)
+        if len(keys) == 1:
+            reached.set()
+            await asyncio.Event().wait()
+        return "paid"
+
+    async def agent():
+        async with Orchestrator(MemoryLedger(), clock=FakeClock()).scope():
+            first = asyncio.create_task(pay())
+            await reached.wait()
+            first.cancel()
+            await asyncio.wait([first])
+            await pay()
+
+    with contextlib.nullcontext() if attempts == 2 else pytest.raises(OutcomeUnknown):
+        asyncio.run(agent())
+    assert keys == keys[:1] * attempts

@@ -1,12 +1,14 @@
 """How a scope ends: the ledger decides, whatever errors the framework swallowed."""
 
 import contextlib
+import dataclasses
 import threading
 
 import pytest
 
 from amends import ApprovalRequired, Paused, RunClosed, SagaFailed
 from support.app import RUN, sync_only
+from support.ledgers import in_memory
 from support.processes import PATIENCE, in_thread
 from support.world import LOST_REPLY, LOST_REQUEST, PAUSED, REFUSED
 
@@ -233,3 +235,22 @@ def test_a_scopes_calls_pass_the_orchestrators_gates(boot, world, gate, status):
         app.attempt(world.tool("hotel"))
 
     app.expect(status, "+hotel" if status == "completed" else "")
+
+
+@in_memory
+def test_a_frozen_exception_leaves_its_scope_with_the_report(app):
+    @dataclasses.dataclass(frozen=True)
+    class Declined(Exception):
+        code: int
+
+    with pytest.raises(Declined, match=RUN), app.orchestrator.scope(RUN):
+        raise Declined(51)
+
+
+def test_a_paused_call_that_its_framework_refuses_is_a_failure(app, world):
+    world.script("hotel", PAUSED)
+    with pytest.raises(SagaFailed), app.scope() as scope:
+        app.call(world.tool("flight"))
+        assert isinstance(app.attempt(world.tool("hotel"), call_id="call-2"), Paused)
+        scope.refuse("call-2", "the user said no")
+    assert "the user said no" in str(app.expect("compensated", "+flight -flight", failed="hotel"))

@@ -2,7 +2,21 @@
 
 import pytest
 
-from amends import AmbiguousCall, ApprovalRequired, RunBusy, RunClosed, RunMismatch, SagaFailed
+from amends import (
+    AmbiguousCall,
+    ApprovalRequired,
+    MemoryLedger,
+    Orchestrator,
+    OutcomeUnknown,
+    Paused,
+    RunBusy,
+    RunClosed,
+    RunMismatch,
+    SagaFailed,
+    Transient,
+    compensable,
+)
+from amends.testing import FakeClock
 from support.app import RUN
 from support.processes import PATIENCE, in_thread
 from support.world import PAUSED
@@ -194,3 +208,36 @@ def test_a_saga_and_a_scope_cannot_share_an_id(app, world):
         pass
     with pytest.raises(RunMismatch):
         app.run(saga, run_id="chat")
+
+
+def test_a_call_that_pauses_after_its_scope_has_ended_goes_on_when_that_is_entered_again():
+    replies, made = [Paused(), Transient(retry_after=60), ConnectionResetError()], []
+
+    @compensable(compensate=lambda: None, idempotent=True)
+    def book():
+        if replies:
+            raise replies.pop()
+        made.append("book")
+
+    clock = FakeClock()
+    orchestrator = Orchestrator(MemoryLedger(), clock=clock)
+    with orchestrator.scope("r"), pytest.raises(OutcomeUnknown):
+        book()
+    clock.advance(61)
+    (report,) = orchestrator.recover()
+    assert [todo.reason for todo in report.todo] == ["caller"]
+
+    with orchestrator.scope("r") as scope:
+        pass
+    assert (scope.report.status, made) == ("completed", ["book"])
+
+
+def test_reads_that_need_approval_do_not_ask_in_turn_for_ever(app, world):
+    read = world.tool("read", compensability="read_only", approval=True)
+    for _ in range(3):
+        with app.scope():
+            answers = [app.attempt(read, item) for item in ("first", "second")]
+        if pending := app.approvals():
+            app.approve(pending[0].id, by="support")
+    assert (answers[0].result, answers[1]) == ("read-1", "read-2")
+    app.expect("completed", "+read +read")

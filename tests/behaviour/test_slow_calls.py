@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from amends import DecisionError, OutcomeUnknown, Saga, current
+from amends import DecisionError, MemoryLedger, Orchestrator, OutcomeUnknown, Saga, compensable, current
 from support.app import RUN, async_only, sync_only
 from support.ledgers import in_memory
 from support.processes import PATIENCE, eventually, in_thread
@@ -217,3 +217,29 @@ def test_a_late_refusal_settles_the_call(app, threaded):
     gate.open()
     eventually(lambda: app.report(RUN).status == "compensated")
     app.expect("compensated", "+flight -flight", failed="hotel")
+
+
+def test_a_late_result_is_durable_before_its_tool_returns():
+    go, landed = threading.Event(), threading.Event()
+
+    class Slow(MemoryLedger):
+        def write(self, writes, now):
+            bodies = "".join(record.body for write in writes for record in write.records)
+            if '"noticed"' in bodies:  # the call ends during the tool's last commit
+                go.set()
+                threading.Event().wait(0.2)  # for its thread to record that
+            elif '"succeeded"' in bodies:
+                landed.wait(0.5)
+            return super().write(writes, now)
+
+    @compensable(compensate=lambda: None, timeout=0.01, settle=0)
+    def book():
+        go.wait(5)
+        return "booked"
+
+    orchestrator = Orchestrator(Slow(), on_attention=lambda report: None)
+    with orchestrator.scope("r"):
+        assert book() == "booked"
+        stored = orchestrator.report("r").steps["book"].status
+        landed.set()
+    assert stored == "succeeded"

@@ -3,16 +3,18 @@
 import dataclasses
 import enum
 import uuid
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, Secret, SecretStr, field_serializer
 
-from amends import InvalidInput, Saga, compensable
+from amends import Compensation, InvalidInput, Saga, Transient, compensable
 from support.app import RUN
-from support.ledgers import in_memory
+from support.ledgers import in_memory, ledger_text
+from support.steps import then_fail
 from support.world import REFUSED
 
 MIB = 1024 * 1024
@@ -209,3 +211,127 @@ def test_a_later_step_never_gets_a_stand_in_for_a_result_that_was_not_stored(boo
     assert seen == []
     assert app.report(RUN).status != "completed"
     assert world.effects == "+hotel"
+
+
+Cents = Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+
+class Charge(BaseModel):
+    amount: Cents
+
+
+class Renamed(BaseModel):
+    id: str | None = Field(None, serialization_alias="ID")
+
+
+class Revealed(BaseModel):
+    password: SecretStr
+
+    @field_serializer("password", when_used="json")
+    def reveal(self, value):
+        return value.get_secret_value()
+
+
+class Card(Secret[str]):
+    def _display(self):
+        return "ending in 2"
+
+
+class Masked(BaseModel):
+    card: Card
+
+
+class Mailing(BaseModel):
+    to: Iterable[str]
+
+
+@in_memory
+@pytest.mark.parametrize(
+    "result", [Charge(amount=5), Renamed(id="b1"), Revealed(password="hunter2"), Masked(card="hunter2")], ids=repr
+)
+def test_a_result_that_storing_would_change_or_reveal_is_compensated_from_memory(app, result):
+    def pay():
+        return result
+
+    pay.__annotations__, seen = {"return": type(result)}, []
+    app.play(then_fail(Saga("s").step("pay", pay, compensate=lambda result: seen.append(result))))
+
+    assert seen == [result]
+    assert "hunter2" not in ledger_text(app)
+
+
+@in_memory
+@pytest.mark.parametrize(("kind", "make"), [(Cents, lambda: 5), (Mailing, lambda: Mailing(to=["a"]))])
+def test_an_argument_that_storing_would_change_is_refused(app, kind, make):
+    def pay(value):
+        pytest.fail("it was called")
+
+    pay.__annotations__ = {"value": kind}
+    with app.scope(), pytest.raises(InvalidInput, match="'value'"):
+        app.call(compensable(compensate=lambda: None)(pay), make())
+
+
+@in_memory
+def test_an_iterable_reaches_its_call_whole(app):
+    @compensable(compensate=lambda: None)
+    def send(to: Iterable[str], cc: str = "") -> None:
+        sent.extend(to)
+
+    sent = []
+    with app.scope("chat"):
+        app.call(send, ["a", "b"])
+    app.play(Saga("s").step("send", send), {"to": ["c"]})
+    assert sent == ["a", "b", "c"]
+
+
+@in_memory
+def test_text_for_optional_bytes_is_not_read_as_base64(app):
+    def upload(data: bytes | None) -> None:
+        seen.append(data)
+
+    seen = []
+    app.play(Saga("s").step("upload", upload, compensate=lambda: None), {"data": "text"})
+    assert seen == [b"text"]
+
+
+@in_memory
+def test_a_retry_gets_the_arguments_of_the_first_attempt(app):
+    @compensable(compensate=lambda: None)
+    def pay(order: dict[str, int]) -> None:
+        amounts.append(order.pop("amount", 0))
+        if len(amounts) == 1:
+            raise Transient
+
+    amounts = []
+    with app.scope():
+        app.call(pay, {"amount": 5})
+    assert amounts == [5, 5]
+
+
+@in_memory
+@pytest.mark.parametrize("kind", [int, str, Any])
+def test_true_from_a_lookup_is_not_compensated_as_if_it_were_an_id(app, kind):
+    def book():
+        raise ConnectionError
+
+    book.__annotations__, cancelled = {"return": kind}, []
+    saga = Saga("s").step("book", book, lookup=lambda: True, compensate=lambda result: cancelled.append(result))
+    report = app.play(then_fail(saga))
+
+    assert (report.status, report.steps["book"].status, cancelled) == ("needs_attention", "succeeded", [])
+
+
+@in_memory
+@pytest.mark.parametrize("whole", [True, False], ids=["the whole target", "the recorded shape"])
+@pytest.mark.parametrize("edited", [True, False])
+def test_what_record_leaves_out_is_not_stored_by_a_reread_or_a_compensation(app, whole, edited):
+    def reread():
+        etag = "b" if edited else "a"
+        return {**user, "etag": etag} if whole else etag
+
+    user = {"etag": "a", "password": "hunter2"}
+    undo = Compensation(lambda: user, reread=reread)
+    saga = Saga("s").step("user", lambda: user, record=lambda result: result["etag"], compensate=undo)
+
+    assert app.play(then_fail(saga)).steps["user"].compensation == ("conflict" if edited else "succeeded")
+    assert "hunter2" not in ledger_text(app)

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from amends import Compensation, Failed, InvalidInput, Saga, SagaFailed, compensable, tool_call
 from support.app import RUN, sync_only
 from support.processes import PATIENCE
+from support.steps import refuse
 
 
 class Files:
@@ -29,10 +30,6 @@ class Files:
 
         defaults = {"snapshot": lambda path: self.texts[path], "compensate": restore}
         return compensable(name=name, **defaults | options)(write)
-
-
-def refuse():
-    raise Failed("no")
 
 
 @pytest.mark.parametrize("options", [{}, {"external_id": lambda path: path}, {"target": lambda path: path}])

@@ -8,10 +8,10 @@ from amends import DecisionError, Saga
 from support.app import RUN
 from support.ledgers import in_memory
 from support.processes import PATIENCE, eventually, in_thread
+from support.steps import TICKET
 from support.world import LOST_REPLY, REFUSED, Fault
 
 PARALLEL = Saga("trip", parallel=True)
-TICKET = {"compensability": "irreversible", "approval": False}
 
 
 @in_memory

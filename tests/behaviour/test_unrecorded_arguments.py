@@ -3,7 +3,7 @@
 import pytest
 from pydantic import SecretStr
 
-from amends import ApprovalRequired, compensable
+from amends import ApprovalRequired, InvalidInput, Saga, compensable
 from support.app import RUN
 from support.ledgers import in_memory
 
@@ -124,3 +124,11 @@ def test_a_key_hook_gets_the_secret_of_its_own_call(boot, world):
         app.call(charge, SecretStr("4242"))
 
     assert [step.key for step in scope.report.steps.values()] == ["card-1", "card-2"]
+
+
+@in_memory
+def test_an_unrecorded_parameter_cannot_come_in_the_input(app):
+    saga = Saga("s").step("login", lambda password="": None, unrecorded="password", compensate=lambda: None)
+    with pytest.raises(InvalidInput, match="provide="):
+        app.play(saga, {"password": "hunter2"})
+    assert app.runs() == []

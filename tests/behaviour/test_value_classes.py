@@ -2,9 +2,6 @@
 
 import dataclasses
 import enum
-import io
-import subprocess
-import sys
 import uuid
 from collections import OrderedDict
 from datetime import date, datetime
@@ -27,21 +24,13 @@ from pydantic import (
 )
 
 from amends import InvalidInput, OutcomeUnknown, RunMismatch, Saga, SagaFailed, compensable
-from amends.definition.values import Unstorable, codec_for, untyped
 from support.app import RUN
-from support.ledgers import in_memory
+from support.ledgers import in_memory, ledger_text
+from support.models import Contact, Seat, WorkContact
+from support.steps import then_fail
 
 T = TypeVar("T")
 IN_LONDON = datetime(2027, 7, 1, 9, tzinfo=ZoneInfo("Europe/London"))
-
-
-class Contact(BaseModel):
-    email: str | None = None
-    phone: str | None = None
-
-
-class WorkContact(Contact):
-    desk: int = 0
 
 
 class Update(BaseModel):
@@ -97,12 +86,6 @@ class Size(enum.StrEnum):
     SMALL = "s"
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Seat:
-    row: int
-    price: Decimal
-
-
 @dataclasses.dataclass
 class Fare:
     cents: int
@@ -111,21 +94,12 @@ class Fare:
         self.cents += 50
 
 
-def then_fail(saga):
-    return saga.step("fail", lambda: 1 / 0, compensability="read_only")
-
-
 def taking(annotation, seen):
     def use(value):
         seen.append(value)
 
     use.__annotations__ = {"value": annotation}
     return compensable(compensate=lambda value: seen.append(value))(use)
-
-
-def ledger_text(app):
-    app.orchestrator.export(text := io.StringIO())
-    return text.getvalue()
 
 
 def appended(update):
@@ -232,7 +206,7 @@ def test_an_argument_that_changes_while_it_is_being_approved_is_used_as_approved
         ("YWJj", bytes, b"YWJj"),
         ("10.50", Decimal, Decimal("10.50")),
         (5, float, 5.0),
-        (5, Annotated[int, AfterValidator(lambda dollars: dollars * 100)], 500),
+        pytest.param(5, Annotated[int, AfterValidator(lambda dollars: dollars * 100)], 500, id="validated"),
     ],
     ids=repr,
 )
@@ -383,74 +357,3 @@ def test_a_result_from_a_person_is_stored_as_the_steps_type(app):
 
     assert seen == [Seat(1, Decimal(2))]
     assert app.step("book").result == {"row": 1, "price": "2"}
-
-
-@pytest.mark.parametrize(
-    ("annotation", "value", "written"),
-    [
-        (bytes, b"\xff\xfe", "__4="),
-        (dict[int, Decimal], {1: Decimal("0.10")}, {"1": "0.10"}),
-        (Contact, Contact(email="a", phone=None), {"email": "a", "phone": None}),
-        (set[int], {8, 0}, [0, 8]),
-    ],
-    ids=repr,
-)
-def test_a_value_of_format_1_loads_by_its_annotation_and_equals_its_tagged_form(annotation, value, written):
-    codec = codec_for(annotation)
-
-    assert codec.load(written) == value
-    assert untyped().load(written) == written
-    assert codec.matches(written, codec.store(value), format=1)
-    assert untyped().matches(written, untyped().store(value), format=1)
-
-
-def renamed(stored, name):
-    return {**stored, "class": name}
-
-
-def test_an_annotation_supplies_a_renamed_class_but_never_a_base_class():
-    contact = codec_for(Contact).load(renamed(untyped().store(Contact(email="a")), "shop:Address"))
-    assert (type(contact), contact.model_fields_set) == (Contact, {"email"})
-
-    with pytest.raises(Unstorable, match=r"shop\.Office, is not loaded"):
-        codec_for(Contact).load(renamed(untyped().store(WorkContact()), "shop:Office"))
-    with pytest.raises(Unstorable, match=r"shop\.Address, is not loaded"):
-        codec_for(list).load([renamed(untyped().store(Contact()), "shop:Address")])
-
-
-@pytest.mark.parametrize("name", ["this:Seat2", "subprocess:Popen"])
-def test_a_stored_name_imports_nothing_and_finds_only_a_class_of_its_kind(name):
-    with pytest.raises(Unstorable, match="is not loaded"):
-        untyped().load(renamed(untyped().store(Seat(1, Decimal(2))), name))
-    assert "this" not in sys.modules
-
-
-SHOP = """
-import dataclasses
-from amends import Orchestrator, Saga
-
-@dataclasses.dataclass
-class Ticket:
-    seats: set
-
-def build():
-    @dataclasses.dataclass
-    class Receipt:
-        ticket: Ticket
-
-    cancel = lambda result: print(type(result) is Receipt, result.ticket == Ticket({7}))
-    return Saga("s").step("book", lambda: Receipt(Ticket({7})), compensate=cancel)
-
-saga = build()
-orchestrator = Orchestrator("ledger.db", sagas=[saga])
-if __name__ == "__main__":
-    orchestrator.run(saga, run_id="r")
-"""
-
-
-def test_a_worker_finds_the_classes_of_a_script_that_it_imports(tmp_path):
-    (tmp_path / "shop.py").write_text(SHOP)
-    worker = "from shop import orchestrator as o; o.undo('r', by='ops'); o.recover()"
-    subprocess.run([sys.executable, "shop.py"], cwd=tmp_path, check=True)
-
-    assert subprocess.check_output([sys.executable, "-c", worker], cwd=tmp_path, text=True).split() == ["True"] * 2

@@ -1,5 +1,6 @@
 """The ledgers that every behaviour is tested on. To add one, add an entry to LEDGERS."""
 
+import io
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import pytest
 
 from amends import Ledger, MemoryLedger
 from amends.ledger.location import open_ledger
+from support.app import App
 
 WITH_SERVERS = os.environ.get("AMENDS_TEST_SERVERS") == "1"
 
@@ -28,6 +30,12 @@ def on_ledgers(*names: str) -> pytest.MarkDecorator:
 on_durable_ledgers = on_ledgers(*(name for name in LEDGERS if name != "memory"))
 in_memory = on_ledgers("memory")
 on_sqlite = on_ledgers("sqlite")
+
+
+def ledger_text(app: App) -> str:
+    """Returns everything that the ledger holds, to search for what must not be there."""
+    app.orchestrator.export(text := io.StringIO())
+    return text.getvalue()
 
 
 class Tapped:

@@ -1,6 +1,8 @@
 """What one step needs next."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from amends.core import events as ev
 from amends.core.call import CallState
@@ -14,7 +16,7 @@ Problem = Literal["unknown", "failed", "compensation", "blocked", "surplus", "ru
 _ENDS_THE_STEP = ("denied", "rejected", "expired", "cancelled", "unsettled", "key_reused")
 
 
-class Move(NamedTuple):
+class Move(Struct, frozen=True):
     """The next thing to do for one call of a step, no sooner than `at`."""
 
     what: Literal[
@@ -161,7 +163,7 @@ def _undo(step: Step, free: bool) -> Move:
         return _await_running(action)
     move = _attempt(call, True)
     if move.what == "attempt" and action.doubts:  # The compensation must come after any attempt that can still land.
-        return move._replace(at=max(move.at, action.lands_by), in_flight_until=action.in_flight_until)
+        return Move("attempt", call.kind, max(move.at, action.lands_by), in_flight_until=action.in_flight_until)
     return move
 
 

@@ -5,6 +5,7 @@ The ledger leaves out what equals a default here, so the defaults are part of it
 
 import hashlib
 from enum import StrEnum
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -67,7 +68,7 @@ class CallRules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
         )
 
 
-class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class Rules(Struct, frozen=True, dict=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """One tool, as a step or as a step's alternative."""
 
     tool: str
@@ -86,7 +87,7 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
     alternatives: "tuple[Rules, ...] | None" = None
     uses: tuple[str, ...] | None = None  # These earlier steps' results fill its arguments.
 
-    @property
+    @cached_property
     def read_only(self) -> bool:
         return self.compensability is Compensability.READ_ONLY
 
@@ -100,7 +101,7 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
         """In a parallel saga, what cannot be fully undone waits for all earlier steps, and later ones for it."""
         return self.pivot or self.corrects or any(other.runs_alone for other in self.alternatives or ())
 
-    @property
+    @cached_property
     def orders_target(self) -> bool:
         """Whether calls on this tool's target are made one at a time, and undone newest first."""
         undoing = self.compensation

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import os
 from collections.abc import Sequence
 
 from amends.core import events as ev
@@ -16,6 +17,7 @@ class Chain:
     def __init__(self, audit_key: str | bytes | None = None) -> None:
         self._key = audit_key.encode() if isinstance(audit_key, str) else audit_key
         self._scheme = "sha256" if self._key is None else "hmac-sha256"
+        self._seed = os.urandom(32)  # Salts derive from it, and it is stored nowhere.
 
     def link(self, previous: str, body: bytes) -> str:
         message = b"%b\n%b" % (previous.encode(), body)
@@ -29,7 +31,7 @@ class Chain:
     def seal(self, previous: str, events: Sequence[ev.Event]) -> list[Record]:
         records = []
         for event in events:
-            chained, values = text.encode(event)
+            chained, values = text.encode(event, self._seed + previous.encode())
             previous = self.link(previous, chained)
             records.append(Record((b"%b\n%b" % (chained, values) if values else chained).decode(), previous))
         return records

@@ -1,14 +1,13 @@
 """An event as the text that a ledger stores, and back.
 
 A record's first line is the event without the user's values, and only that line is hashed into the chain. The values
-follow on a second line with a random salt, and the first line holds that line's digest. So the values can be erased
+follow on a second line with a salt that nobody can predict, and the first line holds that line's digest. So the values can be erased
 while the chain still verifies, and what remains does not let anyone guess them.
 """
 
-import hashlib
-import os
 import re
 from collections.abc import Iterable
+from hashlib import sha256
 from typing import get_args
 
 import msgspec
@@ -39,21 +38,24 @@ class UnknownEvent(ValueError):
     """A record has a format, an event or a field that this release does not know."""
 
 
-def encode(event: ev.Event) -> tuple[bytes, bytes]:
-    """Returns the line that is chained, and the line of values or nothing."""
-    values = {name: value for name in event.VALUES if (value := getattr(event, name)) is not None}
+def encode(event: ev.Event, secret: bytes) -> tuple[bytes, bytes]:
+    """Returns the line that is chained, and the line of values or nothing. The salt derives from `secret`."""
+    values = {}
+    for name in event.VALUES:
+        if (value := getattr(event, name)) is not None:
+            values[name] = value
     if not values:
         return _MARK + _encode(event)[1:], b""
-    line = _encode((os.urandom(16).hex(), values))
+    line = _encode((sha256(secret).hexdigest()[:32], values))
     rest = _encode(replace(event, **_blanks[type(event)]))
-    return b'%b%b",%b' % (_WITH_VALUES, hashlib.sha256(line).hexdigest().encode(), rest[1:]), line
+    return b'%b%b",%b' % (_WITH_VALUES, sha256(line).hexdigest().encode(), rest[1:]), line
 
 
 def values_fit(chained: bytes, values: bytes) -> bool:
     """Whether a record has exactly the values whose digest is chained."""
     if not chained.startswith(_WITH_VALUES):
         return not values
-    return chained[_DIGEST] == hashlib.sha256(values).hexdigest().encode()
+    return chained[_DIGEST] == sha256(values).hexdigest().encode()
 
 
 def decode(bodies: Iterable[bytes]) -> list[ev.Event]:

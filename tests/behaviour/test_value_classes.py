@@ -144,7 +144,7 @@ def test_a_bare_snapshot_is_restored_as_it_was_and_shown_as_plain_json(boot, old
         (date | str, "2027-01-01"),
         (dict[str, int], OrderedDict(b=1, a=2)),
         (str, Size.SMALL),
-        (Update, appended(Update(contact=Contact(phone=None)))),
+        pytest.param(Update, appended(Update(contact=Contact(phone=None))), id="changed in place"),
         (Aliased, Aliased(bookingId=7, link=AnyUrl("https://example.com/7"), note=b"\xff")),
         (Meeting, Meeting(at=IN_LONDON)),
         (Any, Page[Contact](items=[Contact(email="a")])),

@@ -1,4 +1,4 @@
-"""Breaks a throw-away copy of the engine in one way at a time. Exits with 1 unless the suite notices each."""
+"""Breaks a throw-away copy of the engine in one way at a time. Exits with 1 unless the tests notice each."""
 
 import argparse
 import os
@@ -7,74 +7,96 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-SUITES = {
-    "simulation": "tests/simulation/test_simulation.py::test_every_schedule_keeps_the_promises_and_converges",
-    "behaviour tests": "tests/behaviour",
-}
+SIMULATION = "tests/simulation/test_simulation.py::test_every_schedule_keeps_the_promises_and_converges"
+CORE, BEHAVIOUR = "tests/core", "tests/behaviour"
 
 
 class Break(NamedTuple):
+    """`sound` must match one place in the package, in whichever file. Its part «in these marks» becomes `broken`.
+
+    So that it outlasts renames and reformatting, `$` in it stands for any dotted name, and a space for any white space.
+    `suite` is tried first.
+    """
+
     name: str
-    file: str
     sound: str
     broken: str
+    suite: str = SIMULATION
+
+    def places(self, sources):
+        pattern = re.escape(self.sound).replace(r"\$", r"[\w.]+").replace(r"\ ", r"\s+")
+        pattern = re.compile(pattern.replace("«", "(").replace("»", ")"))
+        return [(path, match.span(1)) for path, text in sources.items() for match in pattern.finditer(text)]
 
 
 # fmt: off
 BREAKS = [
-    Break("no fencing by the store", "ledger/protocol.py", " and mine.owner in (None, owner)", ""),
-    Break("no lease check after a stall", "engine/attempt.py", "> run.settings.lease / 2:", "> float('inf'):"),
-    Break("no settle before a lookup counts", "engine/attempt.py",
-          "counts = run.now >= call.settles_at and call.running is None", "counts = call.running is None"),
-    Break("no settle before compensating", "core/moves.py", "not_before=step.action.settles_at", "not_before=0.0"),
-    Break("a fresh key per attempt", "engine/gates.py", "if not self.key:\n",
-          "if call.attempts:\n            self.key = f'{self.key}+'\n        if not self.key:\n"),
-    Break("unknown treated as failed", "definition/step_job.py",
-          'self.call.fails_on) else "unknown"', 'self.call.fails_on) else "failed"'),
-    Break("a crashed call treated as not made", "engine/attempt.py", 'outcome="unknown",', 'outcome="transient",'),
-    Break("a refusal clears earlier doubt", "core/call.py",
-          "self.doubts = tuple(doubt for doubt in self.doubts if doubt != outcome.attempt)", "self.doubts = ()"),
-    Break("unknown calls repeated blindly", "core/moves.py",
-          "not has_lookup and call.rules.idempotent and", "not has_lookup and"),
-    Break("intent after the call", "engine/attempt.py", "    try:\n        yield from run.commit()\n", "    try:\n"),
-    Break("approval reused by an alternative", "core/step.py", 'self.action = CallState("action", self.rules.action)',
-          'old, self.action = self.action, CallState("action", self.rules.action)\n'
-          "        self.action.approval, self.action.approver = old.approval, old.approver"),
-    Break("approval reused at a higher fee", "engine/gates.py",
-          " and Decimal(self.cost or 0) <= Decimal(granted.cost or 0):", ":"),
-    Break("a grant never expires", "engine/gates.py", "and now >= call.approval.expires_at:", "and False:"),
-    Break("no reread check", "engine/gates.py", "            yield from self._reread()", "            pass"),
-    Break("oldest compensated first", "core/agenda.py",
-          "-(step.succeeded_seq or step.revision)", "(step.succeeded_seq or step.revision)"),
-    Break("priorities ignored", "core/agenda.py", "-self._priorities.get(name, 0)", "0"),
-    Break("dependents hold nothing up", "core/moves.py", "    if not free:\n        return HELD\n", ""),
-    Break("compensating while a pivot is unknown", "core/state.py",
-          "self.pivot is None and not self.pivots_in_doubt", "self.pivot is None"),
-    Break("a late outcome is dropped", "runtime/flight.py",
-          "                request.late(reply)\n", "                request.late(Reply('failed'))\n"),
-    Break("any success makes good a scope's failure", "core/state.py",
-          "self._failures.pop(step.fingerprint, {})", "self._failures.pop(next(iter(self._failures), ''), {})"),
-    Break("a second effect goes unreported", "core/moves.py", "and call.surplus:", "and False:"),
-    Break("a dead owner's run is never due", "runtime/live.py",
-          "0.0 if keeps_lease else due(agenda)", "None if keeps_lease else due(agenda)"),
+    Break("no fencing by the store", "> 0 and «$ in (None, $)»", "True"),
+    Break("no lease check after a stall", "> «min($, $.lease / 2)»", "float('inf')"),
+    Break("a dead owner's run is never due", "«0.0» if keeps_lease else", "None"),
+    Break("intent after the call", "try: «yield from $.commit()» if $.now - $.at >", "pass"),
+    Break("a fresh key per attempt", "«elif not $.key:» $.key = $.default_key(", "else:"),
+    Break("unknown treated as failed", 'isinstance($, $.fails_on) else «"unknown"»', '"failed"', BEHAVIOUR),
+    Break("a crashed call treated as not made", '("running", "owner_lost"): «("unknown", None)»',
+          '("not_applied", "presumed")'),
+    Break("unknown calls repeated blindly", "may_repeat and «$.idempotent» and", "True"),
+    Break("a late outcome is dropped", '("not_applied", "returned"): «("applied", "reply")»',
+          '("not_applied", "reply")', CORE),
+    Break("a second effect goes unreported", "«if not $.had_late_news:» return None", "if True:", CORE),
+    Break("a person's undoing is credited to a lost attempt", 'if «$.kind == "compensation"» and ($.idempotent', "False",
+          CORE),
+
+    Break("no wait before a lookup counts", "elif «asked_at >= $»: $(", "True"),
+    Break("no wait before compensating", "max($.at, «$.lands_by»)", "0.0"),
+    Break("a request lands only until its attempt ends", "if «$.lands_until_deadline» else 0.0 def lands_by", "False"),
+    Break("a raised settle is ignored", "settle=«max($.settle, $.settle)»", "self.settle"),
+    Break("a gate added by a deploy is ignored", "approval=$.approval «or $.approval»,", ""),
+    Break("a retry keeps a refused key", 'if $.history and «proven» and "idempotency_key"', "False"),
+    Break("a hiccup is a refusal", '(«$.ending == "transient"» or ($ in', "False"),
+
+    Break("approval reused by an alternative", '«self.action = CallState("action", self.rules.action)»',
+          'old, self.action = self.action, CallState("action", self.rules.action); '
+          "self.action.approval, self.action.approver = old.approval, old.approver"),
+    Break("approval reused at a higher fee", "«Decimal($.cost or 0) <= Decimal($.cost or 0)»", "True"),
+    Break("a grant never expires", "is not None and «now >= $.approval.expires_at»:", "False", BEHAVIOUR),
+
+    Break("no reread check", 'if "reread" in $: «yield from $()»', "pass"),
+    Break("no guard by the snapshot", "elif «$.guarded_by_snapshot»: yield", "False"),
+    Break("calls on one target overlap", "if «$.step.rules.orders_target»: yield", "False"),
+    Break("a target is undone in any order", 'is not None and «$.orders_target»: yield "target"', "False"),
+    Break("oldest compensated first", "«-»($.succeeded_seq or $.revision)", ""),
+    Break("priorities ignored", "return 2, «-$.get($, 0)»", "0"),
+    Break("dependents hold nothing up", "if «not free»: return", "False"),
+    Break("compensating while a pivot is unknown", "$.pivot is None «and not $.pivots_in_doubt»", ""),
+
+    Break("any success makes good a scope's failure", "closed = «[$ for $ in $.values() if $ is not $ and $($, $)]»",
+          "list(self.open_failures())"),
+    Break("a corrected call makes nothing good", "if $ is not $ and «makes_good(step, failure)»]",
+          "step.fingerprint == failure.fingerprint"),
 ]
 # fmt: on
 
 
-def stale(source):
-    return [each.name for each in BREAKS if (source / each.file).read_text().count(each.sound) != 1]
+def sources_of(package):
+    return {path: path.read_text() for path in package.rglob("*.py")}
 
 
-def first_failure(copy, suite):
+def stale():
+    """The names of the breaks that match no place, or several."""
+    sources = sources_of(ROOT / "src/amends")
+    return [each.name for each in BREAKS if len(each.places(sources)) != 1]
+
+
+def first_failure(source, suite):
     """What the suite's first failure says, or None if it passes."""
-    paths = os.pathsep.join([str(copy / "src"), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join([str(source), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", suite]
-    environment = {**os.environ, "PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": "1"}
-    ran = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
+    ran = subprocess.run(command, cwd=ROOT, env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True)
     if ran.returncode == 0:
         return None
     found = re.search(r"PROBLEM (.*)", ran.stdout) or re.search(r"^FAILED (\S+)", ran.stdout, re.MULTILINE)
@@ -83,19 +105,17 @@ def first_failure(copy, suite):
     return found[1]
 
 
-def try_break(copy, each):
-    path = copy / "src/amends" / each.file
-    sound = path.read_text()
-    path.write_text(sound.replace(each.sound, each.broken))
-    try:
-        for name, suite in SUITES.items():
-            if failure := first_failure(copy, suite):
+def try_break(each):
+    with tempfile.TemporaryDirectory() as folder:
+        sources = sources_of(shutil.copytree(ROOT / "src/amends", Path(folder, "amends")))
+        ((path, (start, end)),) = each.places(sources)
+        path.write_text(sources[path][:start] + each.broken + sources[path][end:])
+        for suite in dict.fromkeys((each.suite, SIMULATION, BEHAVIOUR)):
+            if failure := first_failure(folder, suite):
                 if failure.startswith("error"):
                     return False, f"only made the engine raise, so it proves nothing: {failure}"
-                return True, f"caught by the {name}: {failure}"
-        return False, "SURVIVED"
-    finally:
-        path.write_text(sound)
+                return True, f"caught by {suite.partition('/test_')[0]}: {failure}"
+    return False, "SURVIVED"
 
 
 def main():
@@ -105,18 +125,14 @@ def main():
     chosen = [each for each in BREAKS if not words or any(word in each.name for word in words)]
     if not chosen:
         parser.error(f"no break has such a name; they are: {'; '.join(each.name for each in BREAKS)}")
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder)
-        for part in ("src", "tests"):
-            shutil.copytree(ROOT / part, copy / part, ignore=shutil.ignore_patterns("__pycache__"))
-        shutil.copy(ROOT / "pyproject.toml", copy)
-        if names := stale(copy / "src/amends"):
-            sys.exit(f"These breaks no longer fit the source; mend them in {__file__}: {'; '.join(names)}")
-        if failure := first_failure(copy, SUITES["simulation"]):
-            sys.exit(f"The simulation fails with nothing broken: {failure}")
-        caught = 0
-        for each in chosen:
-            is_caught, verdict = try_break(copy, each)
+    if names := stale():
+        sys.exit(f"These breaks no longer fit the source; mend them in {__file__}: {'; '.join(names)}")
+    caught = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for failure in pool.map(first_failure, [ROOT / "src"] * 3, {each.suite for each in chosen} | {SIMULATION}):
+            if failure:
+                sys.exit(f"A test fails with nothing broken: {failure}")
+        for each, (is_caught, verdict) in zip(chosen, pool.map(try_break, chosen), strict=True):
             caught += is_caught
             print(f"{each.name}: {verdict}", flush=True)
     print(f"{caught} of {len(chosen)} breaks caught")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from simulation import weather
+from simulation import breaks, weather
 from simulation.kills import kill_at_random
 from simulation.plans import CHANGES
 from simulation.schedule import SEEDS_A_PLAN, simulate
@@ -41,6 +41,10 @@ def test_a_seed_tells_the_same_story_in_another_process():
     environment = {**os.environ, "PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     there = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
     assert there.stdout == "".join(f"{simulate(seed).story()}\n" for seed in range(20))
+
+
+def test_each_deliberate_break_still_fits_one_place_in_the_source():
+    assert breaks.stale() == []
 
 
 def test_real_kills_leave_no_duplicate_orphan_or_stuck_run(tmp_path):

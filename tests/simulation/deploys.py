@@ -1,5 +1,6 @@
 """A deploy kills every process, and starts others with changed code."""
 
+from simulation.callers import RUN
 from simulation.plans import LEASE, RAISED_SETTLE
 from simulation.tools import application
 
@@ -41,7 +42,7 @@ def _expect_to_be_told(schedule):
         schedule.start("recover")
         schedule.timeline.run_for(LEASE + 1)
     weather.left = faults_left
-    report = schedule.report()
+    report = schedule.reader.report(RUN)
     if report.status in ("running", "compensating"):
         schedule.checker.fail("stuck", f"no worker has its definition, and the run is said to be {report.status}")
     elif any(todo.reason == "definition" for todo in report.todo) and "definition" not in people.told_of:

@@ -193,7 +193,8 @@ class Schedule:
 
     def returned(self, report):
         self.checker.returned(report)
-        if report.revision == len(self.checker.events) and report.status == self.checker.status:
+        is_current = report.revision == len(self.checker.events) and report.status == self.checker.status
+        if is_current and self.application.change != "definition missing":  # such a worker adds advice of its own
             self._audit(report)
 
     def take_over_from(self, process):

@@ -257,3 +257,15 @@ def test_a_kill_after_any_commit_of_a_scope_leaves_all_or_nothing(boot, ledger, 
         ("compensated", AND_BACK),
         ("completed", "+flight +hotel +mail"),
     }
+
+
+def test_the_report_after_a_kill_advises_a_lookup_and_not_fails_on(boot, world, crash):
+    saga = world.saga("hotel")
+    world.script("hotel", KILLED_AFTER)
+    crash(lambda: boot().play(saga))
+
+    (app := boot()).play(saga)
+    (todo,) = app.expect("needs_attention", "+hotel", unresolved="hotel").todo
+    assert "lookup=" in todo.text
+    assert "fails_on" not in todo.text
+    assert "Failed" not in todo.text

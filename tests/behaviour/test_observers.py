@@ -4,6 +4,8 @@ import logging
 
 from support.app import RUN
 from support.ledgers import in_memory, on_sqlite
+from support.processes import eventually
+from support.steps import HASTY
 from support.world import LOST_REPLY, REFUSED, raising
 
 
@@ -61,3 +63,18 @@ def test_logs_carry_ids_and_states_but_no_values(boot, world, caplog, capsys):
     assert not any(value in logged for value in ("Mallory", "flight-1"))
     assert capsys.readouterr().out == ""
     assert logging.getLogger().handlers == handlers
+
+
+def test_a_person_is_told_of_a_hung_compensation_after_its_action_hung_and_succeeded(boot, world):
+    told, world.asynchronous = [], False  # No runner can stop a sync function.
+    app = boot(on_attention=lambda report: told.append((world.effects, [todo.reason for todo in report.todo])))
+    action, compensation = world.hold("hotel"), world.hold("undo hotel")
+    app.play(world.saga("hotel", hotel={**HASTY, "undo": HASTY}))
+    assert told == [("", ["running"])]
+
+    action.open()
+    eventually(lambda: len(told) > 1)
+    assert told == [("", ["running"]), ("+hotel", ["running"])]
+    compensation.open()
+    eventually(lambda: app.report(RUN).status == "compensated")
+    app.expect("compensated", "+hotel -hotel")

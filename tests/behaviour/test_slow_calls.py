@@ -12,9 +12,9 @@ from amends import DecisionError, MemoryLedger, Orchestrator, OutcomeUnknown, Sa
 from support.app import RUN, async_only, sync_only
 from support.ledgers import in_memory
 from support.processes import PATIENCE, eventually, in_thread
+from support.steps import HASTY
 from support.world import REFUSED
 
-HASTY = {"timeout": 0.03, "settle": 0.03}
 request_id = contextvars.ContextVar("request_id")
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from amends import DecisionError, Saga
 from support.app import RUN
-from support.ledgers import in_memory
+from support.ledgers import Tapped, in_memory
 from support.processes import PATIENCE, eventually, in_thread
-from support.steps import TICKET
+from support.steps import ASK, TICKET
 from support.world import LOST_REPLY, REFUSED, Fault
 
 PARALLEL = Saga("trip", parallel=True)
@@ -129,6 +129,25 @@ def test_parallel_compensations_go_one_priority_level_at_a_time(app, world):
 
     assert running.result(PATIENCE).status == "compensated"
     assert world.effects.endswith("-a -b -low")
+
+
+def test_a_parallel_saga_keeps_its_priorities_when_a_decision_arrives_during_a_commit(boot, world, ledger):
+    last = {"depends_on": ["high", "low"]}
+    saga = world.saga("high low last", PARALLEL, high={"priority": 1}, low={"undo": ASK}, last=last)
+    world.script("last", REFUSED)
+    world.script("undo high", REFUSED)
+    (app := boot()).play(saga)
+    app.grant()
+
+    def decide(commit):
+        if commit == 1:  # It holds the intent to undo `low`.
+            in_thread(app.decide, "high", "retry").result(PATIENCE)
+
+    boot(Tapped(ledger, before=decide), sagas=[saga]).recover()
+
+    calls = [(entry.type, entry.step) for entry in app.history(RUN) if entry.type in ("intent", "outcome")]
+    assert calls[-4:] == [("intent", "high"), ("outcome", "high"), ("intent", "low"), ("outcome", "low")]
+    assert (app.report(RUN).status, world.effects.split()[2:]) == ("compensated", ["-high", "-low"])
 
 
 @pytest.mark.parametrize("pivot", [{"pivot": True}, TICKET], ids=["stated", "irreversible"])

@@ -3,6 +3,7 @@
 from amends import Failed, Saga
 
 ASK = {"approval": True}
+HASTY = {"timeout": 0.03, "settle": 0.03}
 READ = {"compensability": "read_only"}
 IRREVERSIBLE = {"compensability": "irreversible"}
 TICKET = {**IRREVERSIBLE, "approval": False}

@@ -144,7 +144,7 @@ def test_the_reference_has_every_argument_and_default():
     for name, method in inspect.getmembers(amends.Orchestrator, inspect.isfunction):
         is_twin = name.startswith("a") and hasattr(amends.Orchestrator, name[1:])
         if not name.startswith("_"):
-            wanted.append(written(name[1:] if is_twin else name, method))
+            wanted.append(written(name[1:] if is_twin and name != "arun" else name, method))  # `arun` adds on_cancel.
     text = " ".join(reference().replace('"', "'").split())
     assert [signature for signature in wanted if f"`{signature}`" not in text] == []
 

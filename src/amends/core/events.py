@@ -212,6 +212,7 @@ class Outcome(StepEvent, kw_only=True):
     after: Reading | None = None
     error: Fault | None = None
     retry_at: float | None = None
+    deadline: float | None = None  # It replaces the intent's, which had to allow for the attempt waiting in a queue.
 
 
 class OwnerLost(StepEvent, kw_only=True):

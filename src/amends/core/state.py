@@ -58,6 +58,11 @@ class RunState:
         """Returns the direction of one step: it goes back with its run, or because it alone was undone."""
         return step.turned_back or self.going_back
 
+    def holder_of(self, key: tuple[str, str]) -> Step | None:
+        """Returns the step that holds a tool's custom key, as it does until its call is known to have had no effect."""
+        step = self.by_key.get(key)
+        return step if step is not None and step.keys().get(key) else None
+
     def apply(self, event: ev.Event) -> None:
         self.seq += 1
         self.at = event.at

@@ -100,6 +100,11 @@ class Step(Struct, eq=False):
             yield self.compensation
         yield from self.replaced
 
+    def keys(self) -> dict[tuple[str, str], bool]:
+        """Returns the tool and the key of each action of the step, and whether it may have had an effect."""
+        actions = zip(self.declared.options, (*self.replaced, self.action), strict=False)
+        return {(rules.tool, call.key or ""): call.may_have_effect for rules, call in actions}
+
     def find_attempt(self, number: int) -> tuple[CallState, Attempt] | None:
         for call in (self.action, self.compensation, *self.replaced, *self.voided):
             if call is not None and (attempt := call.attempt(number)) is not None:
@@ -196,6 +201,7 @@ class Step(Struct, eq=False):
         call, attempt = found
         if isinstance(event, ev.Outcome):
             self.had_late_news |= attempt is not call.running
+            attempt.deadline = event.deadline or attempt.deadline
             call.end(attempt, event)
             if attempt is self.action.effect:
                 self.external_id = event.external_id or self.external_id

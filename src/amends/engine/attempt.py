@@ -117,6 +117,7 @@ def record_outcome(run: Run, intent: ev.Intent, read_only: bool, reply: Reply) -
         after=reply.after,
         error=reply.error,
         retry_at=None if delay is None else run.now + delay,
+        deadline=None if reply.time_left is None else run.now + reply.time_left,
     )
     run.emit(outcome, fact=True)
 

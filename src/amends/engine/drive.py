@@ -1,6 +1,6 @@
 """Driving a run until nothing more can be done now."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import suppress
 from inspect import GEN_CREATED, getgeneratorstate
 
@@ -211,13 +211,6 @@ def block(run: Run, reason: str) -> Procedure[None]:
 def unblock(run: Run) -> None:
     if run.state.blocked is not None:
         run.emit(ev.Unblocked(at=run.now), fact=True)
-
-
-def take_over(run: Run, dead: Container[str]) -> Procedure[None]:
-    """Gives up the attempts of former owners."""
-    while lost := [call for call in run.state.in_flight if call not in run.detached and call[0] not in run.busy]:
-        with suppress(Stale):
-            yield from give_up_for_lost(run, *lost[0], dead)
 
 
 def cancel(run: Run, reason: str) -> None:

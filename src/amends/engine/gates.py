@@ -156,10 +156,10 @@ class Gates:
 
     def _check_key_is_ours(self) -> None:
         run, claim = self.run, (self.step.rules.tool, self.key)
-        other = run.state.by_key.get(claim)
+        other = run.state.holder_of(claim)
         if claim in run.keys_taken:
             holder = f"run {run.keys_taken.pop(claim)!r}"
-        elif other and other is not self.step and other.action.key == self.key and other.action.may_have_effect:
+        elif other and other is not self.step:
             holder = f"step {other.name!r}"
         else:
             return

@@ -49,6 +49,7 @@ class Reply:
     after: dict[str, Any] | None = None  # what the snapshot hook read once the call had succeeded
     error: Fault | None = None
     delay: float | None = None  # before the next try; None if there is to be none
+    time_left: float | None = None  # This much of its timeout was unused. Only a driver that queues calls gives it.
     live: Any = None
     exception: BaseException | None = None
 

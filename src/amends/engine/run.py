@@ -64,7 +64,7 @@ class Run:
         self.pending: list[ev.Event] = []
         self.unannounced: list[object] = []  # `on_event` is still to be told of these.
         self.busy: dict[str, Level] = {}  # steps that a procedure is working on
-        self.detached: set[tuple[str, Kind]] = set()
+        self.detached: dict[tuple[str, Kind], Invoke] = {}  # These attempts go on, though nobody waits for them.
         self.targets_in_use: set[str | None] = set()  # A call on each of these is between its snapshot and intent.
         self.replies: dict[str, Reply] = {}  # how each action last ended here
         self.keys_taken: dict[tuple[str, str], str] = {}  # the run that holds each key which the store refused us
@@ -92,11 +92,12 @@ class Run:
 
     def detach(self, request: Invoke) -> None:
         """Notes that an attempt goes on though nobody waits for it, so that it is not given up for lost."""
-        self.detached.add((request.step, request.kind))
+        self.detached[request.step, request.kind] = request
 
     def deliver(self, request: Invoke, reply: Reply | None, now: float) -> None:
         """Records how an attempt ended after its procedure stopped waiting. With no reply, the attempt is lost."""
-        self.detached.discard((request.step, request.kind))
+        if self.detached.get((request.step, request.kind)) is request:
+            del self.detached[request.step, request.kind]
         self.now = now
         if reply is not None and request.late is not None:
             request.late(reply)

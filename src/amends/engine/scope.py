@@ -11,10 +11,11 @@ from amends.core.scope import names_same_call
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.verdicts import exit_events, past_deadline
-from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify, take_over, unblock
+from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify
 from amends.engine.gates import Gates, Shut
 from amends.engine.hooks import Stale
 from amends.engine.requests import Commit, Hook, Invoke, Procedure, Reply
+from amends.engine.resume import take_over
 from amends.engine.run import Run
 from amends.errors import InvalidInput, RunClosed
 
@@ -26,7 +27,6 @@ def begin(run: Run) -> Procedure[None]:
 
 def come_back(run: Run, dead: Container[str], deadline: float | None) -> Procedure[None]:
     """Enters a scope again, unless it has waited past its deadline."""
-    unblock(run)
     yield from take_over(run, dead)
     if run.state.phase == "waiting" and (ending := past_deadline(run.agenda, run.now)):
         run.emit(ending, fact=True)

@@ -93,8 +93,12 @@ def report_without_blocking(manager: RunManager, agenda: Agenda, is_due: bool) -
         return None if manager.settings.has_on_attention and unnoticed(agenda) else report
     if not is_due:
         return report
-    if registry.lacks_name(state, registry.memory_of(state)):  # it may be another worker's
-        unclaimed_until = max(state.at, due(agenda) or 0.0) + manager.settings.lease
-        if now < unclaimed_until:
-            return report.model_copy(update={"due_at": datetime.fromtimestamp(unclaimed_until, UTC)})
+    if now < (until := left_to_others_until(registry, agenda, manager.settings.lease)):
+        return report.model_copy(update={"due_at": datetime.fromtimestamp(until, UTC)})
     return None
+
+
+def left_to_others_until(registry: Registry, agenda: Agenda, lease: float) -> float:
+    """A due run whose name a worker does not know may be another worker's, so it is not blocked before this time."""
+    state = agenda.state
+    return max(state.at, due(agenda) or 0.0) + lease if registry.lacks_name(state, registry.memory_of(state)) else 0.0

@@ -246,7 +246,7 @@ class RunManager:
             self._halt(run)
             while True:
                 with run.lock:
-                    quiet, seen = not (run.busy or run.detached), run.changes
+                    quiet, seen = run.is_quiet, run.changes
                 if quiet or (left := until - monotonic()) <= 0 or not await driver.until_change(run, seen, left):
                     break
             with suppress(LedgerError):
@@ -263,7 +263,7 @@ class RunManager:
     def _retire(self, run: LiveRun, give_up: bool = False) -> None:
         """Forgets a run, or hands it to the background if a call is still running or an outcome is not yet stored."""
         with run.lock:
-            has_more = run.busy or run.detached or (run.pending and run.stored_seq)
+            has_more = not run.is_quiet or (run.pending and run.stored_seq)
             if run.ownership is Ownership.WATCHED:
                 return
             is_over = run.released or run.halt is not None

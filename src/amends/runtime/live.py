@@ -109,16 +109,15 @@ class LiveRun(Run):
         return self._unconfirmed
 
     def _key_changes(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-        """A custom key is held from each intent until its call is known to have had no effect."""
+        """Returns the custom keys that the pending events claim, and those that they free."""
         claims, frees = {}, {}
         for event in self.pending:
             if isinstance(event, ev.StepEvent) and event.kind == "action":
                 step = self.state.steps[event.step]
-                for rules, call in zip(step.declared.options, (*step.replaced, step.action), strict=False):
-                    key = (rules.tool, call.key or "")
+                for key, is_held in step.keys().items():
                     if self.state.by_key.get(key) is not step:
                         continue
-                    if not call.may_have_effect:
+                    if not is_held:
                         frees[key] = True
                     elif isinstance(event, ev.Intent) or self.released:
                         claims[key] = True

@@ -11,8 +11,7 @@ from amends.core.agenda import Agenda
 from amends.core.rules import PATIENCE, REASK_AFTER
 from amends.core.verdicts import due, unanswered_lookups, unnoticed
 from amends.definition.function import is_async
-from amends.engine.drive import cut_off, drive, take_over
-from amends.engine.requests import Procedure
+from amends.engine.resume import resume
 from amends.errors import LedgerCorrupt, LedgerError, RunBusy, RunClosed, RunNotFound
 from amends.ledger.protocol import Summary
 from amends.report.model import Report, Todo
@@ -81,13 +80,6 @@ def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report
         return None
 
 
-def _recovery(run: LiveRun, dead: set[str], patience: float, ask_again: bool) -> Procedure[None]:
-    yield from take_over(run, dead)
-    if run.state.phase == "open":
-        cut_off(run, "its process stopped")
-    yield from drive(run, patience, ask_again=ask_again)
-
-
 class _Mover:
     """Moves runs side by side, each on a thread or task of its own."""
 
@@ -114,7 +106,7 @@ class _Mover:
             run.loop, run.bindings.observers = running_loop(), self.observers
             if self.stopping:
                 _halt(run)
-            procedure = _recovery(run, manager.dead_workers(run), patience, ask_again)
+            procedure = resume(run, manager.dead_workers(run), for_caller=False, patience=patience, ask_again=ask_again)
             return await manager.run_owned(self.driver, run, unless_blocked(manager.registry, run, procedure)), True
         except (RunBusy, RunClosed):
             return None, True

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from amends.core import events as ev
 from amends.core.agenda import Agenda
 from amends.core.state import RunState
 from amends.core.verdicts import FINAL, status
@@ -13,9 +12,8 @@ from amends.definition.compatibility import saga_incompatibility
 from amends.definition.options import label
 from amends.definition.saga import Saga
 from amends.definition.values import Unstorable, untyped
-from amends.engine.drive import drive, take_over
-from amends.engine.requests import Procedure
-from amends.engine.run import Run
+from amends.engine.drive import drive
+from amends.engine.resume import resume
 from amends.errors import InvalidInput, Paused, RunMismatch, RunNotFound, SagaFailed
 from amends.ledger.protocol import PRUNED, Stored
 from amends.report.model import Report
@@ -131,7 +129,7 @@ class SagaCall(Submission):
                 return checked(found, None) if check else found
             run = found or self._create(owned=True)
             run.loop = running_loop()
-            procedure = drive(run) if found is None else resume(run, host.dead_workers(run))
+            procedure = drive(run) if found is None else resume(run, host.dead_workers(run), for_caller=True)
             report = await host.run_owned(driver, run, procedure, caller=True, detach=detach)
         except AlreadyStarted:  # Another caller created it just now.
             if isinstance(run, LiveRun):
@@ -186,13 +184,6 @@ def abandon(host: RunManager, taken: object) -> None:
     """For a run that was claimed just as its caller was cancelled."""
     if isinstance(taken, LiveRun):
         run_sync(host.release(host.sync, taken))
-
-
-def resume(run: Run, dead: set[str]) -> Procedure[None]:
-    if run.agenda.current().paused:
-        run.emit(ev.Entered(at=run.now), fact=True)
-    yield from take_over(run, dead)
-    yield from drive(run, ask_again=True)
 
 
 def checked(report: Report, run: LiveRun | None) -> Report:

@@ -2,7 +2,9 @@
 
 from collections.abc import Container
 from heapq import heappop, heappush
+from typing import Any
 
+from amends.core.events import ApprovalRequested
 from amends.core.moves import DONE, HELD, Move, next_move
 from amends.core.order import Edge, Node, backward_edges, forward_edges, inherited_priorities
 from amends.core.rules import PATIENCE
@@ -15,8 +17,11 @@ Level = tuple[int, float]
 class Agenda:
     """Sorts the steps by what they need: `moving` now or soon, `timed` later, `stuck` a person, `paused` a caller."""
 
+    reported: Any = None  # Reports keep here what they know of the steps that are not `unreported`.
+
     def __init__(self, state: RunState) -> None:
         self.state = state
+        self.unreported: dict[str, None] = {}  # These steps have been sorted since the last report.
         self._epoch = -1
 
     def current(self) -> "Agenda":
@@ -36,7 +41,8 @@ class Agenda:
         while self._timers and self._timers[0][0] <= now:
             name = heappop(self._timers)[1]
             if name in self.timed and self.timed[name].at <= now:
-                self.moving[name] = self.timed.pop(name)
+                self.moving[name] = self.timed[name]
+                self._stop_waiting(name)
                 self.offer(name)
         while self._queue:
             rank, name = self._queue[0]
@@ -45,6 +51,15 @@ class Agenda:
                     return self.state.steps[name]
                 del self._queued[name]
             heappop(self._queue)
+        return None
+
+    def earliest_timed(self) -> float | None:
+        """Returns the time of the first move that is for later."""
+        while self._timers:
+            at, name = self._timers[0]
+            if name in self.timed and self.timed[name].at == at:
+                return at
+            heappop(self._timers)
         return None
 
     def offer(self, name: str) -> None:
@@ -71,7 +86,9 @@ class Agenda:
         self.timed: dict[str, Move] = {}
         self.stuck: dict[str, Move] = {}
         self.paused: dict[str, Move] = {}
+        self.approvals: dict[str, ApprovalRequested] = {}  # The `timed` steps wait for these, which are by id.
         self.remaining = set(state.steps)
+        self._approval_ids: dict[str, str] = {}
         self._queue: list[tuple[tuple[Level, int], str]] = []
         self._queued: dict[str, tuple[Level, int]] = {}
         self._timers: list[tuple[float, str]] = []
@@ -105,9 +122,8 @@ class Agenda:
         move = next_move(self.state, step, free)
         earlier = self.moves.get(name)
         if earlier is not None and earlier is not HELD and self.moving.pop(name, None) is None:
-            for bucket in (self.timed, self.stuck, self.paused):
-                bucket.pop(name, None)
-        self.moves[name] = move
+            self._stop_waiting(name)
+        self.moves[name], self.unreported[name] = move, None
         if move is DONE:
             self.remaining.discard(name)
             return free and name not in self._cleared
@@ -121,10 +137,18 @@ class Agenda:
         elif move.what == "approval" or (move.at and move.at > self._waits_from(step, move) + PATIENCE):
             self.timed[name] = move
             heappush(self._timers, (move.at, name))
+            if move.what == "approval" and (request := step.call(move.kind).approval):
+                self.approvals[request.id], self._approval_ids[name] = request, request.id
         else:
             self.moving[name] = move
             self.offer(name)
         return False
+
+    def _stop_waiting(self, name: str) -> None:
+        self.unreported[name] = None
+        for bucket in (self.timed, self.stuck, self.paused):
+            bucket.pop(name, None)
+        self.approvals.pop(self._approval_ids.pop(name, ""), None)
 
     def _waits_from(self, step: Step, move: Move) -> float:
         return max(step.at, move.in_flight_until, self.state.stopped.at if self.state.stopped else 0.0)

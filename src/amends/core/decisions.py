@@ -7,7 +7,7 @@ from amends.core.agenda import Agenda
 from amends.core.moves import Move, Problem, stop_for
 from amends.core.state import RunState
 from amends.core.step import Step
-from amends.core.verdicts import pending_approvals, problems
+from amends.core.verdicts import problems
 from amends.errors import DecisionError
 
 DECISIONS: dict[Problem, tuple[ev.Decision, ...]] = {
@@ -38,7 +38,7 @@ def run_of_approval(approval: str) -> str:
 
 
 def answer_approval(agenda: Agenda, now: float, id: str, approved: bool, by: str, note: str) -> list[ev.Event]:
-    request = next((request for request in pending_approvals(agenda) if request.id == id), None)
+    request = agenda.current().approvals.get(id)
     if request is None:
         raise DecisionError(f"approval {id!r} is not pending: it was decided, has lapsed, or never existed")
     if now >= request.expires_at:
@@ -56,17 +56,17 @@ def answer_approval(agenda: Agenda, now: float, id: str, approved: bool, by: str
     ]
 
 
-def correctable_results(agenda: Agenda) -> list[str]:
-    """Returns the steps whose result a person may replace now, which takes a run that waits for a decision."""
-    steps = agenda.state.steps.items() if problems(agenda) else ()
-    return [name for name, step in steps if step.result_is_correctable and not step.rules.returns_nothing]
+def has_correctable_result(step: Step) -> bool:
+    """Whether a person may replace the step's result, whenever its run waits for a decision."""
+    return step.result_is_correctable and not step.rules.returns_nothing
 
 
 def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note: str, result: Any) -> list[ev.Event]:
     state = agenda.state
     stuck = problems(agenda)
     where = f"step {name!r} of run {state.id!r}"
-    if decision == "happened" and result is not None and name in correctable_results(agenda):
+    corrects = stuck and name in state.steps and has_correctable_result(state.steps[name])
+    if corrects and decision == "happened" and result is not None:
         return [ev.ResultCorrected(at=now, step=name, by=by, note=note, result=result)]
     if name not in stuck or stuck[name].problem == "running":
         if (name, "action") in state.in_flight or (name, "compensation") in state.in_flight:

@@ -1,5 +1,6 @@
 """What the steps add up to: the run's status, what follows without a call, and when it next needs a worker."""
 
+from operator import attrgetter
 from typing import Literal
 
 from amends.core import events as ev
@@ -50,13 +51,11 @@ def problems(agenda: Agenda) -> dict[str, Move]:
 
 
 def pending_approvals(agenda: Agenda) -> list[ev.ApprovalRequested]:
-    steps, waiting = agenda.state.steps, agenda.current().timed.items()
-    requests = (steps[name].call(move.kind).approval for name, move in waiting if move.what == "approval")
-    return sorted((request for request in requests if request), key=lambda request: request.at)
+    return sorted(agenda.current().approvals.values(), key=attrgetter("at"))
 
 
 def has_pending_approval(agenda: Agenda) -> bool:
-    return agenda.state.ever_asked and any(move.what == "approval" for move in agenda.current().timed.values())
+    return agenda.state.ever_asked and bool(agenda.current().approvals)
 
 
 def unnoticed(agenda: Agenda) -> list[str]:
@@ -64,7 +63,7 @@ def unnoticed(agenda: Agenda) -> list[str]:
     state = agenda.state
     if not (agenda.current().remaining or state.stopped or state.blocked):
         return []
-    needs = [request.id for request in pending_approvals(agenda)] if agenda.timed else []
+    needs = list(agenda.approvals)
     needs += [f"blocked:{state.blocked.at}"] if state.blocked else []
     for name, move in problems(agenda).items():  # The same problem after another attempt or decision is a new need.
         needs.append(f"{name}:{move.problem}:{state.steps[name].decisions}:{state.steps[name].serial}")
@@ -93,10 +92,9 @@ def due(agenda: Agenda) -> float | None:
 
 def next_timer(agenda: Agenda) -> float | None:
     """The earliest time that a step or a deadline waits for."""
-    times = [move.at for bucket in (agenda.current().moving, agenda.timed) for move in bucket.values()]
+    times: list[float] = list(map(attrgetter("at"), agenda.current().moving.values()))
     times += (move.at for _, move in unanswered_lookups(agenda))
-    if (deadline := deadline_in_force(agenda)) is not None:
-        times.append(deadline)
+    times += (time for time in (agenda.earliest_timed(), deadline_in_force(agenda)) if time is not None)
     return min(times, default=None)
 
 

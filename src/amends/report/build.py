@@ -1,67 +1,120 @@
-"""From a run's state to its report."""
+"""From a run's state to its report.
 
-from typing import Any
+A report is a snapshot that shares nothing mutable with the run or with another report. Making one looks only at the
+steps that have changed since the last, and a step's report is built when it is read.
+"""
+
+from bisect import insort
+from collections.abc import Iterable
+from copy import deepcopy
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 
 from amends.core.agenda import Agenda
-from amends.core.call import CallState
-from amends.core.decisions import correctable_results, why_no_undo
-from amends.core.moves import DONE, Move
+from amends.core.decisions import has_correctable_result, why_no_undo
+from amends.core.moves import Move
+from amends.core.rules import Rules
+from amends.core.standing import Standing, action_status, compensation_in_play, compensation_status, standing
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.values import plain
-from amends.core.verdicts import FINAL, due, status
-from amends.report.model import CompensationStatus, Report, StepStatus, Todo
+from amends.core.verdicts import FINAL, due, problems, status
+from amends.report.model import Report, StepReport, Todo
 from amends.report.todo import todos
+
+
+class _Described(NamedTuple):
+    """One step at one moment. Its arguments, result and diff are still the run's own values, which no event alters."""
+
+    labels: dict[str, Any]  # These fields need no conversion.
+    details: dict[str, Any]
+    rules: Rules
+    standing: Standing | None
+
+
+class _Steps:
+    """Each step's description, which is kept until the scheduler sorts that step again."""
+
+    def __init__(self) -> None:
+        self.described: dict[str, _Described] = {}
+        self.lists: dict[str, list[str]] = {}
+
+    def update(self, agenda: Agenda, names: Iterable[str]) -> Self:
+        state, described = agenda.state, self.described
+        for step in sorted((state.steps[name] for name in names), key=attrgetter("index")):
+            name = step.name
+            was = described[name].standing if name in described else None
+            now = described[name] = _describe(state, step, agenda.moves[name], waits=name in agenda.timed)
+            if was and was != now.standing:
+                self.lists[was].remove(name)
+            if now.standing and was != now.standing:
+                insort(self.lists.setdefault(now.standing, []), name, key=lambda name: state.steps[name].index)
+        return self
+
+
+def final_report(agenda: Agenda, now: float, ledger: str | None) -> Report:
+    """Returns the report of a state that will take no more events, so that all of it can wait to be read."""
+
+    def build() -> Report:  # It changes nothing that is shared, since any thread may be the first to read.
+        return _report(agenda, _Steps().update(agenda, agenda.state.steps), now, ledger, None)
+
+    return Report._lazily(build, {"run_id": agenda.state.id, "status": status(agenda)})
 
 
 def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle: str | None = None) -> Report:
     """`ledger` goes into the commands. An `obstacle` is why this process cannot move the run."""
+    agenda.reported = (agenda.reported or _Steps()).update(agenda, agenda.current().unreported)
+    agenda.unreported.clear()
+    return _report(agenda, agenda.reported, now, ledger, obstacle)
+
+
+def _report(agenda: Agenda, kept: _Steps, now: float, ledger: str | None, obstacle: str | None) -> Report:
     state, reached = agenda.state, status(agenda)
-    moves = agenda.current().moves
-    lists: dict[str, list[str]] = {}
-    steps = {}
-    for name, step in state.steps.items():
-        steps[name] = fields = _step(state, step, moves[name], waits=name in agenda.timed)
-        if heading := _heading(state, step, fields):
-            lists.setdefault(heading, []).append(name)
-    for name in correctable_results(agenda):
-        steps[name]["correctable"] = True
+    described, may_correct, unfinished = kept.described.copy(), bool(problems(agenda)), reached not in FINAL
+    todo = todos(agenda, now, ledger, lambda name: described[name].rules) if unfinished else list
+    obstacle = obstacle or (state.blocked.reason if state.blocked else None)
+    due_at = due(agenda) if unfinished else None
+    fields: dict[str, Any] = {
+        "run_id": state.id,
+        "saga": state.start.saga,
+        "version": state.start.version,
+        "status": reached,
+        "reason": state.stopped and state.stopped.reason,
+        "started_at": state.start.at,
+        "updated_at": state.at,
+        "due_at": None if due_at is None else max(due_at, state.at),
+        "undoable": why_no_undo(state) is None,
+        "revision": state.seq,
+        "context": plain(state.start.context),
+    }
+    lists = {heading: names.copy() for heading, names in kept.lists.items() if names}
     if "corrected" in lists:
         lists["incidents"] = [f"{name} could not be undone, and was corrected" for name in lists["corrected"]]
-    unfinished = reached not in FINAL
-    todo = todos(agenda, now, ledger) if unfinished else []
-    if obstacle := obstacle or (state.blocked.reason if state.blocked else None):
-        todo.insert(0, Todo(reason="definition", text=obstacle))
-    due_at = due(agenda) if unfinished else None
-    return Report.model_validate(
-        {
-            "run_id": state.id,
-            "saga": state.start.saga,
-            "version": state.start.version,
-            "status": reached,
-            "reason": state.stopped and state.stopped.reason,
-            "started_at": state.start.at,
-            "updated_at": state.at,
-            "due_at": None if due_at is None else max(due_at, state.at),
-            "undoable": why_no_undo(state) is None,
-            "revision": state.seq,
-            "context": plain(state.start.context),
-            "steps": steps,
-            "todo": todo,
-            **lists,
+    outline = Report.model_validate(fields).model_copy(update=lists)
+
+    def complete() -> Report:
+        steps = {
+            name: StepReport._lazily(partial(_step_report, each, may_correct), each.labels.copy())
+            for name, each in described.items()
         }
-    )
+        first = [Todo(reason="definition", text=obstacle)] if obstacle else []
+        return outline.model_copy(update={"steps": steps, "todo": [*first, *todo()]})
+
+    return Report._lazily(complete, {name: value for name, value in outline if name not in ("steps", "todo")})
 
 
-def _step(state: RunState, step: Step, move: Move, waits: bool) -> dict[str, Any]:
-    action, undoing = step.action, _compensation_in_play(state, step)
-    fields: dict[str, Any] = {
+def _describe(state: RunState, step: Step, move: Move, waits: bool) -> _Described:
+    action, undoing = step.action, compensation_in_play(state, step)
+    labels: dict[str, Any] = {
         "name": step.name,
         "tool": step.rules.tool,
         "compensability": step.rules.compensability,
-        "status": _action_status(state, step, move, waits),
-        "arguments": plain(step.arguments),
-        "result": plain(action.result),
+        "status": action_status(step, move, waits),
+    }
+    details: dict[str, Any] = {
+        "arguments": step.arguments,
+        "result": action.result,
         "unstored": action.unstored,
         "key": action.key,
         "external_id": step.external_id,
@@ -70,12 +123,13 @@ def _step(state: RunState, step: Step, move: Move, waits: bool) -> dict[str, Any
         "attempts": action.attempts,
         "approver": action.approver,
         "made_good_by": step.made_good_by,
+        "correctable": has_correctable_result(step),
     }
     error = action.error
     if undoing is not None:
         error = error or undoing.error
-        fields |= {
-            "compensation": _compensation_status(undoing, waits),
+        details |= {
+            "compensation": compensation_status(undoing, waits),
             "compensation_key": undoing.key,
             "compensation_error": undoing.error and undoing.error.message,
             "compensation_attempts": undoing.attempts,
@@ -86,57 +140,15 @@ def _step(state: RunState, step: Step, move: Move, waits: bool) -> dict[str, Any
             "diff": undoing.conflict.diff if undoing.conflict and undoing.refusal == "conflict" else None,
         }
     if error is not None:
-        fields["error"] = f"{error.message}\n\n{error.traceback}" if error.traceback else error.message
-        fields["message"] = error.message
-    return fields
+        details["error"] = f"{error.message}\n\n{error.traceback}" if error.traceback else error.message
+        details["message"] = error.message
+    return _Described(labels, details, step.rules, standing(state, step, labels["status"]))
 
 
-def _compensation_in_play(state: RunState, step: Step) -> CallState | None:
-    """Returns the step's compensation if it is owed, or has been attempted."""
-    action, undoing = step.action, step.compensation
-    if undoing is not None:
-        return undoing if undoing.attempts or action.may_have_effect else None
-    in_case = action.in_doubt and action.running is None and step.rules.on_unknown == "compensate"
-    is_owed = state.goes_back(step) and step.rules.compensation and (action.effect or in_case) and not action.left
-    return step.call("compensation") if is_owed else None
-
-
-def _action_status(state: RunState, step: Step, move: Move, waits: bool) -> StepStatus:
-    action = step.action
-    if action.verdict == "failed":
-        return "skipped" if step.on_failure == "skip" and move is DONE else "failed"
-    if action.verdict is not None:
-        return action.verdict
-    if action.running is not None and action.running.state == "running":
-        return "running"
-    if action.doubts:
-        return "unknown"
-    if move is DONE:
-        return "failed" if action.attempts or step.replaced else "skipped"
-    return "waiting" if waits or move.what == "paused" or (action.approval and not action.attempts) else "pending"
-
-
-def _compensation_status(call: CallState, waits: bool) -> CompensationStatus:
-    if call.left:
-        return "left"
-    if call.verdict is not None:
-        return "succeeded" if call.verdict == "succeeded" else "conflict" if call.refusal == "conflict" else "failed"
-    if call.running is not None and call.running.state == "running":
-        return "running"
-    return "unknown" if call.doubts else "waiting" if waits else "pending"
-
-
-def _heading(state: RunState, step: Step, fields: dict[str, Any]) -> str | None:
-    action, undoing = step.action, step.compensation
-    if step.possible_duplicate():
-        return "unresolved"
-    if undoing is not None and undoing.verdict == "succeeded":
-        return "corrected" if step.rules.corrects else "compensated"
-    if action.verdict == "succeeded":
-        if undoing is not None and undoing.in_doubt:
-            return "unresolved"
-        owed = (step.turned_back or (state.stopped and not state.pivot)) and step.rules.compensation and not action.left
-        return "unresolved" if owed and not (undoing and undoing.left) else "succeeded"
-    if action.in_doubt:
-        return "unresolved"
-    return "failed" if action.verdict == "failed" or fields["status"] == "failed" else None
+def _step_report(step: _Described, may_correct: bool) -> StepReport:
+    fields = step.labels | step.details
+    fields["arguments"], fields["result"] = plain(fields["arguments"]), plain(fields["result"])
+    fields["correctable"] &= may_correct
+    if fields.get("diff"):
+        fields["diff"] = deepcopy(fields["diff"])
+    return StepReport.model_validate(fields)

@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import convert, to_builtins
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from amends.core.events import AnyEvent, Change, Event
 from amends.core.rules import Compensability, Kind
+from amends.core.standing import CompensationStatus, StepStatus
 from amends.core.verdicts import Status
-
-StepStatus = Literal["pending", "waiting", "running", "succeeded", "failed", "unknown", "skipped"]
-CompensationStatus = Literal["pending", "waiting", "running", "succeeded", "failed", "unknown", "conflict", "left"]
+from amends.report.lazy import LazyModel
 
 
 class Frozen(BaseModel):
@@ -42,7 +41,7 @@ class Approval(Frozen):
         return approval_text(self)
 
 
-class Todo(Frozen):
+class Todo(Frozen, LazyModel):
     """One thing that a person must do. `commands` has a shell command for each decision that fits."""
 
     step: str | None = None
@@ -57,7 +56,7 @@ class Todo(Frozen):
         return todo_text(self)
 
 
-class StepReport(Frozen):
+class StepReport(Frozen, LazyModel):
     """Values are in their stored form, JSON data. `tool` is the one in use, which may be an alternative."""
 
     name: str
@@ -87,7 +86,7 @@ class StepReport(Frozen):
     correctable: bool = False  # A person may replace its result now.
 
 
-class Report(Frozen):
+class Report(Frozen, LazyModel):
     """What stands, what was undone, what is unresolved, and what to do. `saga` is None for a scope."""
 
     run_id: str

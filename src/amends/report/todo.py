@@ -1,8 +1,11 @@
 """What a person must do about a run, with the command for each choice."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -12,11 +15,11 @@ from amends.core.attempts import Attempt
 from amends.core.call import CallState
 from amends.core.decisions import fitting, why_no_undo
 from amends.core.moves import Move
-from amends.core.rules import Compensability
+from amends.core.rules import Compensability, Rules
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.values import plain
-from amends.core.verdicts import due, pending_approvals, problems
+from amends.core.verdicts import due, problems
 from amends.report.model import Approval, Todo
 from amends.report.text import approval_text, when
 
@@ -38,34 +41,50 @@ def _quote(word: str) -> str:
 
 
 def approval_of(state: RunState, request: ev.ApprovalRequested) -> Approval:
-    rules = state.steps[request.step].rules
+    return _approval(state.id, state.start.context, request, state.steps[request.step].rules)
+
+
+def _approval(run_id: str, context: Any, request: ev.ApprovalRequested, rules: Rules) -> Approval:
     return Approval.model_validate(
         {
             **asdict(request),
-            "run_id": state.id,
+            "run_id": run_id,
             "tool": rules.tool,
             "arguments": plain(request.arguments),
-            "context": plain(state.start.context),
+            "context": plain(context),
             "irreversible": request.kind == "action" and rules.compensability is Compensability.IRREVERSIBLE,
         }
     )
 
 
-def todos(agenda: Agenda, now: float, ledger: str | None) -> list[Todo]:
-    state = agenda.state
-    found = []
-    for request in pending_approvals(agenda):
-        if request.expires_at > now:
-            approval = approval_of(state, request)
-            commands = {verb: command(ledger, verb, request.id) for verb in ("approve", "reject")}
-            text = approval_text(approval)
-            found.append(Todo(step=request.step, reason="approval", text=text, commands=commands, approval=approval))
+def todos(agenda: Agenda, now: float, ledger: str | None, rules_of: Callable[[str], Rules]) -> Callable[[], list[Todo]]:
+    """Returns a function that lists what there is to do now, however the run has changed by the time it is called."""
+    state = agenda.current().state
+    run_id, context, requests = state.id, state.start.context, list(agenda.approvals.values())
+    stuck = []
     for name, move in problems(agenda).items():
-        commands = {choice: command(ledger, "resolve", state.id, name, choice) for choice in fitting(state, move)}
+        commands = {str(choice): command(ledger, "resolve", run_id, name, choice) for choice in fitting(state, move)}
         text = _problem_text(state, state.steps[name], move)
-        found.append(Todo(step=name, reason=str(move.problem), text=text, commands=commands))
-    found += _overdue(state, now, {todo.step for todo in found})
-    return found or list(_ways_on(agenda, ledger))
+        stuck.append(Todo(step=name, reason=str(move.problem), text=text, commands=commands))
+    overdue, ways_on = list(_overdue(state, now)), [] if stuck else list(_ways_on(agenda, ledger))
+
+    def to_approve(request: ev.ApprovalRequested) -> Todo:
+        approval = _approval(run_id, context, request, rules_of(request.step))
+        commands = {verb: command(ledger, verb, request.id) for verb in ("approve", "reject")}
+        text = approval_text(approval)
+        return Todo(step=request.step, reason="approval", text=text, commands=commands, approval=approval)
+
+    def listed() -> list[Todo]:
+        found = [
+            Todo._lazily(partial(to_approve, request), {"step": request.step, "reason": "approval"})
+            for request in sorted(requests, key=attrgetter("at"))
+            if request.expires_at > now
+        ]
+        found += stuck
+        named = {todo.step for todo in found}
+        return found + [todo for todo in overdue if todo.step not in named] or ways_on
+
+    return listed
 
 
 def _problem_text(state: RunState, step: Step, move: Move) -> str:
@@ -133,9 +152,9 @@ def _still_running(name: str, attempt: Attempt) -> str:
     )
 
 
-def _overdue(state: RunState, now: float, named: set[str | None]) -> Iterator[Todo]:
+def _overdue(state: RunState, now: float) -> Iterator[Todo]:
     for (name, _), attempt in state.in_flight.items():
-        if attempt.deadline is not None and attempt.deadline < now and name not in named:
+        if attempt.deadline is not None and attempt.deadline < now:
             yield Todo(step=name, reason="running", text=_still_running(name, attempt))
 
 

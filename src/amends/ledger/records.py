@@ -1,8 +1,8 @@
 """An event as the text that a ledger stores, and back.
 
 A record's first line is the event without the user's values, and only that line is hashed into the chain. The values
-follow on a second line with a salt that nobody can predict, and the first line holds that line's digest. So the values can be erased
-while the chain still verifies, and what remains does not let anyone guess them.
+follow on a second line with a salt that nobody can predict, and the first line holds that line's digest. So the values
+can be erased while the chain still verifies, and what remains does not let anyone guess them.
 """
 
 import re

@@ -99,3 +99,15 @@ async def test_a_refused_call_is_made_good_by_a_corrected_one_whatever_the_order
 
     first, other, corrected = last_run(config).steps.values()
     assert (first.made_good_by, other.made_good_by) == (corrected.name, None)
+
+
+@pytest.mark.parametrize(("line", "until_deadline"), [("", True), ("settle = 5", False)])
+async def test_a_request_can_land_until_its_deadline_unless_the_config_gives_settle(config, note, line, until_deadline):
+    config.write_text(CONFIG + line)
+    async with connect(config) as client:
+        await client.call_tool("write", {"name": "a", "text": "the agent's"})
+    with Orchestrator(config.with_suffix(".db")) as orchestrator:
+        (added,) = (
+            entry.event for entry in orchestrator.history(last_run(config).run_id) if entry.type == "step_added"
+        )
+    assert added.rules.action.lands_until_deadline is until_deadline

@@ -78,7 +78,7 @@ class Rule(Call):
     undo: Undo | None = None
     snapshot: Helper | None = None
     lookup: Lookup | None = None
-    settle: Annotated[float, Field(ge=0, lt=1e9)] = 5
+    settle: Annotated[float, Field(ge=0, lt=1e9)] | None = None
     depends_on: list[str] = []
     priority: int = 0
 

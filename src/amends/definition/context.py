@@ -40,11 +40,11 @@ class Current:
     __slots__ = (
         "_context",
         "_deadline",
+        "_in_step",
         "_read_errors",
         "_wrapped",
         "attempt",
         "forced",
-        "in_step",
         "key",
         "run_id",
         "step",
@@ -64,7 +64,7 @@ class Current:
         self.run_id, self.step, self.key, self.attempt, self.forced = run_id, step, key, attempt, forced
         self._deadline, self._context, self._wrapped = deadline, context, wrapped
         self._read_errors: tuple[Exception, ...] = ()
-        self.in_step = False  # true while a step's action or hook is running, when no other run may begin
+        self._in_step = False  # true while a step's action or hook is running, when no other run may begin
 
     @property
     def deadline(self) -> datetime | None:

@@ -48,7 +48,7 @@ class Job:
             request.forced,
             self.wrapped,
         )
-        here.in_step = self.is_part_of_step
+        here._in_step = self.is_part_of_step
         token = place.set(here)
         try:
             return await self.serve()
@@ -56,7 +56,7 @@ class Job:
             unchain(error, self.handling)
             return self.failure(stated_ending(error) or "unknown", error)
         finally:
-            here.in_step = False  # a task that the step left behind still has `here` in its context
+            here._in_step = False  # a task that the step left behind still has `here` in its context
             place.reset(token)
 
     async def serve(self) -> Reply:

@@ -44,7 +44,7 @@ def check_not_nested(what: str, independent: bool, entering: "Scope | None" = No
     if of_type(what, "independent", independent, bool) or (here := place.get()) is None:
         return
     scope = getattr(here, "scope", here)  # an integration may stand between a tool and its scope
-    if isinstance(here, Current) and here.in_step:
+    if isinstance(here, Current) and here._in_step:
         outer = f"{here.step or 'a hook'} of run {here.run_id!r}"
     elif isinstance(scope, Scope) and not scope._visit.over and not scope._is_same_run(entering):
         outer = f"the open scope of run {scope.run_id!r}"

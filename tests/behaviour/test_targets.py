@@ -6,7 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from amends import Compensation, Failed, InvalidInput, Saga, SagaFailed, compensable, tool_call
 from support.app import RUN, sync_only
@@ -240,3 +240,29 @@ def test_a_target_that_is_not_text_is_refused_before_the_call(app):
     with app.scope(), pytest.raises(InvalidInput, match="target must be text"):
         app.call(files.tool(target=lambda: None), "a", "v1")
     assert files.texts == {"a": "v0"}
+
+
+class Account(BaseModel):
+    number: int = Field(repr=False)
+
+
+class Transfer(BaseModel):
+    to: Account
+    amount: Decimal
+    currency: str
+    card: str
+
+
+@pytest.mark.parametrize(
+    ("account", "amount", "status"), [(1, "10.00", "completed"), (2, "10", "compensated"), (1, "11", "compensated")]
+)
+def test_the_fields_of_a_lone_model_name_a_target_by_their_values_and_not_as_they_print(app, account, amount, status):
+    @compensable(compensate=lambda: None)
+    def send(transfer: Transfer) -> None:
+        if transfer.card == "expired":
+            refuse()
+
+    with suppress(SagaFailed), app.scope() as scope:
+        app.attempt(send, Transfer(to=Account(number=1), amount="10", currency="EUR", card="expired"))
+        app.call(send, Transfer(to=Account(number=account), amount=amount, currency="EUR", card="visa"))
+    assert scope.report.status == status

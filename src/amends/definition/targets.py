@@ -13,6 +13,8 @@ from pydantic import BaseModel
 
 from amends.core.values import is_withheld
 from amends.definition.arguments import Arguments, kind_of
+from amends.definition.contents import comparable
+from amends.definition.encoding import encode
 from amends.definition.tool import Tool
 from amends.definition.values import Unstorable
 
@@ -47,18 +49,23 @@ def _leading_values(tool: Tool, arguments: Mapping[str, Any]) -> Iterator[tuple[
     is_alone = sum(not (is_withheld(stored) or is_default(name, stored)) for name, stored in arguments.items()) == 1
     for name, stored in arguments.items():
         value = None if is_withheld(stored) else tool.codec(name).load(stored)
-        if is_alone and (isinstance(value, BaseModel) or dataclasses.is_dataclass(value)):
-            names = type(value).model_fields if isinstance(value, BaseModel) else value.__dataclass_fields__
-            fields = (getattr(value, field, None) for field in names)
-            yield from ((field, repr(field)) for field in fields)
-        elif is_alone and isinstance(value, Mapping):
-            yield from ((item[1], repr(item)) for item in value.items())
+        if is_alone:
+            with suppress(Unstorable):  # Only its holder can store such a part, so the whole value names the target.
+                yield from ((part, comparable(encode([key, part]))) for key, part in _parts(value))
         yield value, _comparable(tool, name, stored)
 
 
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Returns the fields of a model or a dataclass, or the items of a mapping."""
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        names = type(value).model_fields if isinstance(value, BaseModel) else value.__dataclass_fields__
+        return ((name, getattr(value, name, None)) for name in names)
+    return value.items() if isinstance(value, Mapping) else ()
+
+
 def _through_first_text(values: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
-    for value, comparable in values:
-        yield comparable
+    for value, spelled in values:
+        yield spelled
         if type(value) is str:
             return
 

@@ -25,29 +25,36 @@ class Agenda:
         self._epoch = -1
 
     def current(self) -> "Agenda":
+        """Returns itself, having sorted the steps that have changed."""
         state = self.state
         if self._epoch != state.epoch:
             self._rebuild()
+            state.changed.clear()
         elif state.changed:
             for step in dict.fromkeys(state.changed):
-                self._file(step)
-        else:
-            return self
-        state.changed.clear()
+                if self._sort(step):
+                    self._clear(step.name)
+            state.changed.clear()
         return self
 
     def first(self, now: float, busy: Container[str] = ()) -> Step | None:
-        """The step to move next. One passed over as busy must be given back with `offer`."""
+        """Returns the step to move next. One that is passed over as busy must be given back with `offer`."""
+        moving = self.moving
         while self._timers and self._timers[0][0] <= now:
             name = heappop(self._timers)[1]
             if name in self.timed and self.timed[name].at <= now:
-                self.moving[name] = self.timed[name]
+                moving[name] = self._unranked[name] = self.timed[name]
                 self._stop_waiting(name)
-                self.offer(name)
+        if len(moving) < 2:  # Ranking is only worth its cost when several steps can move.
+            for name in moving:
+                return None if name in busy else self.state.steps[name]
+            return None
+        while self._unranked:
+            self._rank(self._unranked.popitem()[0])
         while self._queue:
             rank, name = self._queue[0]
             if self._queued.get(name) == rank:
-                if name in self.moving and name not in busy:
+                if name in moving and name not in busy:
                     return self.state.steps[name]
                 del self._queued[name]
             heappop(self._queue)
@@ -63,6 +70,9 @@ class Agenda:
         return None
 
     def offer(self, name: str) -> None:
+        self._unranked[name] = None
+
+    def _rank(self, name: str) -> None:
         if name in self.moving:
             step = self.state.steps[name]
             going_back = self.moving[name].kind == "compensation"
@@ -90,6 +100,7 @@ class Agenda:
         self.remaining = set(state.steps)
         self._approval_ids: dict[str, str] = {}
         self._queue: list[tuple[tuple[Level, int], str]] = []
+        self._unranked: dict[str, object] = {}
         self._queued: dict[str, tuple[Level, int]] = {}
         self._timers: list[tuple[float, str]] = []
         self._cleared: set[Node] = set()
@@ -97,23 +108,25 @@ class Agenda:
         self._blockers: dict[Node, int] = {}
         self._priorities: dict[Node, float] = {}
         edges: list[Edge] = []
-        if going_back := [step for step in state.steps.values() if state.goes_back(step)]:
+        turned = state.going_back
+        if going_back := [step for step in state.steps.values() if turned or step.turned_back]:
             edges = backward_edges(going_back)
             self._priorities = inherited_priorities(going_back, edges)
-        if not state.going_back:
+        if not turned:
             edges += forward_edges(state)
         for first, then in edges:
             self._frees.setdefault(first, []).append(then)
             self._blockers[then] = self._blockers.get(then, 0) + 1
         for node in [node for node in self._frees if node not in self._blockers and isinstance(node, tuple)]:
             self._clear(node)
+        is_held = state.stopped is None and not state.abandoned  # This goes for a step that has not had its turn.
         for name, step in state.steps.items():
-            if name not in self.moves:
-                self._file(step)
-
-    def _file(self, step: Step) -> None:
-        if self._sort(step):
-            self._clear(step.name)
+            if name in self.moves:
+                continue
+            if is_held and not step.revision and self._blockers.get(name):
+                self.moves[name], self.unreported[name] = HELD, None
+            elif self._sort(step):
+                self._clear(name)
 
     def _sort(self, step: Step) -> bool:
         """Puts a step where its move belongs, and says whether it now holds nothing up."""
@@ -140,8 +153,7 @@ class Agenda:
             if move.what == "approval" and (request := step.call(move.kind).approval):
                 self.approvals[request.id], self._approval_ids[name] = request, request.id
         else:
-            self.moving[name] = move
-            self.offer(name)
+            self.moving[name] = self._unranked[name] = move
         return False
 
     def _stop_waiting(self, name: str) -> None:

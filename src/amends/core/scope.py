@@ -48,6 +48,7 @@ class ScopeState:
 
     def __init__(self) -> None:
         self.entry = 1
+        self.entered_at = 1  # It is the position of the event that began this entry.
         self.waits_until: float | None = None
         self.suspended = False
         self.calls_of: dict[str, int] = {}
@@ -66,6 +67,10 @@ class ScopeState:
     def unfinished_calls(self) -> Iterator[Step]:
         for equals in self.unfinished.values():
             yield from equals.values()
+
+    def steps_that_heed_the_phase(self, past_pivot: bool) -> list[Step]:
+        """Returns the steps whose next move can change when the scope is left or entered, before it commits."""
+        return [*self.unfinished_calls(), *(self.open_failures() if past_pivot else ())]
 
     def add(self, step: Step, id: str | None) -> None:
         step.added_in = self.entry

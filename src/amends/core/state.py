@@ -80,7 +80,10 @@ class RunState:
             self._apply_to_run(event)
 
     def _apply_to_run(self, event: ev.Event) -> None:
-        self.epoch += 1
+        if isinstance(event, ev.Entered | ev.Exited) and self.phase in ("open", "waiting") and self.stopped is None:
+            self.changed += self.scope.steps_that_heed_the_phase(self.pivot is not None)
+        else:
+            self.epoch += 1
         match event:
             case ev.TurnedBack():
                 self.stopped, self.finished = self.stopped or event, None
@@ -102,7 +105,7 @@ class RunState:
                 step.action.paused = False
         else:
             self.phase = "open"
-            self.scope.entry += 1
+            self.scope.entry, self.scope.entered_at = self.scope.entry + 1, self.seq
 
     def _exit(self, event: ev.Exited) -> None:
         self.scope.suspended = event.suspended
@@ -171,6 +174,7 @@ class RunState:
                 for other in self.steps.values():  # A retry fills the arguments of a failed step afresh.
                     if other.action.verdict == "failed" and step.name in (other.declared.uses or ()):
                         other.arguments = other.target = None
+                        self.changed.append(other)
             case ev.StepTurnedBack():
                 self.epoch, self.finished = self.epoch + 1, None
             case ev.LookedUp(answer="found") | ev.GatesAdded() if self.stopped is not None:

@@ -1,6 +1,6 @@
 """Whether today's definition can serve what a run recorded under an earlier one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from amends.core import events as ev
@@ -12,6 +12,14 @@ from amends.definition.function import REQUIRED
 from amends.definition.saga import Saga
 from amends.definition.tool import Tool
 from amends.errors import DefinitionError
+
+
+def outline(tool: Tool) -> tuple[object, ...]:
+    """Returns what decides whether a tool fits a scope's steps. Each request's closure of one function has the same."""
+    required = [(name, default is REQUIRED) for name, default in tool.parameters.items()]
+    signature = required, tool.action.function.takes_any_keyword, tool.unrecorded, tool.named_by_hooks
+    code = getattr(tool.action.function.fn, "__code__", None)
+    return tool.scope_rules, code, signature, [outline(each) for each in tool.alternatives]
 
 
 def rules_incompatibility(recorded: Rules, declared: Rules) -> str | None:
@@ -65,11 +73,13 @@ def saga_incompatibility(state: RunState, saga: Saga | None, provided: Collectio
     return None
 
 
-def gates_to_add(state: RunState, now: float, saga: Saga | None, tools: Mapping[str, Tool]) -> list[ev.Event]:
-    """The events that put a run under the gates of today's definitions, where those fit it."""
+def gates_to_add(
+    state: RunState, now: float, saga: Saga | None, tools: Mapping[str, Tool], among: Iterable[Step] | None = None
+) -> list[ev.Event]:
+    """The events that put a run, or some of its steps, under the gates of today's definitions, where those fit."""
     events: list[ev.Event] = []
-    for name, step in state.steps.items():
-        tool = tools.get(step.declared.tool)
+    for step in state.steps.values() if among is None else among:
+        name, tool = step.name, tools.get(step.declared.tool)
         today = saga.rules.get(name) if saga else tool and tool.scope_rules
         if today and today != step.declared and not rules_incompatibility(step.declared, today):
             rules = step.declared.with_gates_of(today)

@@ -5,7 +5,7 @@ steps that have changed since the last, and a step's report is built when it is 
 """
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
 from operator import attrgetter
@@ -57,19 +57,26 @@ def final_report(agenda: Agenda, now: float, ledger: str | None) -> Report:
     """Returns the report of a state that will take no more events, so that all of it can wait to be read."""
 
     def build() -> Report:  # It changes nothing that is shared, since any thread may be the first to read.
-        return _report(agenda, _Steps().update(agenda, agenda.state.steps), now, ledger, None)
+        return _snapshot(agenda, _Steps().update(agenda, agenda.state.steps), now, ledger, None)()
 
     return Report._lazily(build, {"run_id": agenda.state.id, "status": status(agenda)})
 
 
 def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle: str | None = None) -> Report:
     """`ledger` goes into the commands. An `obstacle` is why this process cannot move the run."""
+    return snapshot(agenda, now, ledger, obstacle)()
+
+
+def snapshot(agenda: Agenda, now: float, ledger: str | None, obstacle: str | None = None) -> Callable[[], Report]:
+    """Returns a function that makes reports of the run as it is now."""
     agenda.reported = (agenda.reported or _Steps()).update(agenda, agenda.current().unreported)
     agenda.unreported.clear()
-    return _report(agenda, agenda.reported, now, ledger, obstacle)
+    return _snapshot(agenda, agenda.reported, now, ledger, obstacle)
 
 
-def _report(agenda: Agenda, kept: _Steps, now: float, ledger: str | None, obstacle: str | None) -> Report:
+def _snapshot(
+    agenda: Agenda, kept: _Steps, now: float, ledger: str | None, obstacle: str | None
+) -> Callable[[], Report]:
     state, reached = agenda.state, status(agenda)
     described, may_correct, unfinished = kept.described.copy(), bool(problems(agenda)), reached not in FINAL
     todo = todos(agenda, now, ledger, lambda name: described[name].rules) if unfinished else list
@@ -86,14 +93,13 @@ def _report(agenda: Agenda, kept: _Steps, now: float, ledger: str | None, obstac
         "due_at": None if due_at is None else max(due_at, state.at),
         "undoable": why_no_undo(state) is None,
         "revision": state.seq,
-        "context": plain(state.start.context),
     }
     lists = {heading: names.copy() for heading, names in kept.lists.items() if names}
     if "corrected" in lists:
         lists["incidents"] = [f"{name} could not be undone, and was corrected" for name in lists["corrected"]]
-    outline = Report.model_validate(fields).model_copy(update=lists)
+    context = state.start.context
 
-    def complete() -> Report:
+    def complete(outline: Report) -> Report:
         steps = {
             name: StepReport._lazily(partial(_step_report, each, may_correct), each.labels.copy())
             for name, each in described.items()
@@ -101,7 +107,14 @@ def _report(agenda: Agenda, kept: _Steps, now: float, ledger: str | None, obstac
         first = [Todo(reason="definition", text=obstacle)] if obstacle else []
         return outline.model_copy(update={"steps": steps, "todo": [*first, *todo()]})
 
-    return Report._lazily(complete, {name: value for name, value in outline if name not in ("steps", "todo")})
+    def report() -> Report:
+        outline = Report.model_validate({**fields, "context": plain(context)})
+        outline = outline.model_copy(update={heading: names.copy() for heading, names in lists.items()})
+        known = vars(outline).copy()
+        del known["steps"], known["todo"]
+        return Report._lazily(partial(complete, outline), known)
+
+    return report
 
 
 def _describe(state: RunState, step: Step, move: Move, waits: bool) -> _Described:

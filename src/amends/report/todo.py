@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from datetime import UTC, datetime
 from functools import partial
 from operator import attrgetter
@@ -80,9 +81,10 @@ def todos(agenda: Agenda, now: float, ledger: str | None, rules_of: Callable[[st
             for request in sorted(requests, key=attrgetter("at"))
             if request.expires_at > now
         ]
-        found += stuck
+        found += deepcopy(stuck)
         named = {todo.step for todo in found}
-        return found + [todo for todo in overdue if todo.step not in named] or ways_on
+        found += deepcopy([todo for todo in overdue if todo.step not in named])
+        return found or deepcopy(ways_on)
 
     return listed
 

@@ -182,11 +182,14 @@ async def record(
     host: RunManager, driver: Driver, run_id: str, decision: Decision, by: str, note: str, revision: int | None
 ) -> Report:
     def read() -> LiveRun:
-        stored = host.read(run_id)
-        return host.open(host.state_of(stored), stored, None, None, Memory())
+        stored, agenda = host.load(run_id)
+        run = host.open(agenda.state, stored, None, None, Memory())
+        run.reuse(agenda)
+        return run
 
     events = signed(decision, by, note, revision)
     run = await driver.blocking(read)
     await driver.drive(run, decide(run, events))
     host.wake_workers()
+    host.recent.keep(run)
     return run.report()

@@ -32,6 +32,7 @@ from amends.runtime.driver import AsyncDriver, Driver, SyncDriver
 from amends.runtime.leases import Leases
 from amends.runtime.live import LiveRun, Ownership
 from amends.runtime.pool import Pool
+from amends.runtime.recent import RecentRuns
 from amends.runtime.registry import Registry, added_gates
 from amends.runtime.releases import PendingReleases
 from amends.runtime.threads import run_sync, running_loop
@@ -76,6 +77,7 @@ class RunManager:
         self.sync = self.sync_driver(committer, pool, self.clock)
         self.aio = self.async_driver(committer, pool, self.clock)
         self.releases = PendingReleases(committer, pool, self._forget)
+        self.recent = RecentRuns(self.ledger)
         self.workers: list[Callable[[], None]] = []  # Each wakes one `work` loop.
 
     def check_open(self) -> None:
@@ -93,6 +95,14 @@ class RunManager:
 
     def state_of(self, stored: Stored) -> RunState:
         return fold(stored.summary.run_id, self.chain.open(stored))
+
+    def load(self, run_id: str) -> tuple[Stored, Agenda]:
+        """Returns a run to write to. It is read and checked, unless it is just as this process left it."""
+        self.check_open()
+        if isinstance(run_id, str) and (kept := self.recent.take(run_id)):
+            return kept
+        stored = self.read(run_id)
+        return stored, Agenda(self.state_of(stored))
 
     def report(self, agenda: Agenda, obstacle: str | None = None) -> Report:
         return build_report(agenda, self.clock.now(), self.ledger.location, obstacle)
@@ -124,11 +134,11 @@ class RunManager:
             if is_ours or not self.ledger.claim(run_id, owner, self.settings.lease, now, dead_owner=dead):
                 by = describe_worker(former) if former else "another caller"
                 raise RunBusy(f"run {run_id!r} is owned by {by}; wait for it, or read its report")
-            latest = self.read(run_id)
+            latest = self.recent.confirm(stored) or self.read(run_id)
             if latest.summary.head != stored.summary.head:
                 state = self.state_of(latest)
             saga, memory = self.registry.saga_of(state), self.registry.memory_of(state)
-            gates = added_gates(state, self.clock.now(), saga, memory)
+            gates = added_gates(state, self.registry.unchecked(state, memory), self.clock.now(), saga, memory)
             run = self.open(state, latest, owner, saga, memory)
             for event in gates:
                 run.emit(event, fact=True)
@@ -180,7 +190,7 @@ class RunManager:
         try:
             run.ownership = Ownership.DRIVEN
             await driver.drive(run, procedure)
-            report = run.report() if run.detached else run.last_report()
+            report = run.last_report()
         except BaseException as error:
             if not (caller and isinstance(error, INTERRUPTS) and run.halt in (None, error)):
                 await self.release(driver, run)

@@ -8,6 +8,7 @@ from copy import deepcopy
 from enum import Enum, auto
 
 from amends.core import events as ev
+from amends.core.agenda import Agenda
 from amends.core.state import RunState
 from amends.core.verdicts import due, has_pending_approval, status, status_while_calling, unnoticed
 from amends.definition.bindings import Bindings
@@ -16,7 +17,7 @@ from amends.engine.run import Run, Settings
 from amends.errors import LedgerCorrupt, RunBusy
 from amends.ledger.chain import Chain
 from amends.ledger.protocol import Rejected, Stored, Summary, Write
-from amends.report.build import build_report
+from amends.report.build import build_report, final_report, snapshot
 from amends.report.history import entry
 from amends.report.model import Report
 from amends.report.subjects import subject_of
@@ -47,7 +48,9 @@ class LiveRun(Run):
     loop: asyncio.AbstractEventLoop | None = None  # where its caller's async functions belong
     ownership = Ownership.OPEN
     unsure = False  # the store may differ from what we believe, so read it before writing
+    written: Summary | None = None  # It is our latest write, unless the run has been read since.
     _unconfirmed: Write | None = None
+    _parting_report: Callable[[], Report] | None = None
 
     def __init__(self, state: RunState, settings: Settings, now: float, worker: str | None, stored: Stored | None):
         super().__init__(state, settings, now, worker)
@@ -65,12 +68,24 @@ class LiveRun(Run):
         return self.ownership is not Ownership.OPEN
 
     def report(self) -> Report:
-        """A copy, so that whoever reads it cannot change the run."""
-        return self.last_report().model_copy(deep=True)
+        with self.lock:
+            return (self._parting_report or snapshot(self.agenda, self.bindings.now(), self.location))()
 
     def last_report(self) -> Report:
+        """Returns the report for the caller of a run that has been driven as far as it goes."""
         with self.lock:
-            return build_report(self.agenda, self.bindings.now(), self.location)
+            is_over = self.state.finished and self.released and not (self.detached or self.busy)
+            return (final_report if is_over else build_report)(self.agenda, self.bindings.now(), self.location)
+
+    def give_up_state(self) -> Agenda:
+        """Returns the state for another user to change. Our report stays as it is now."""
+        self._parting_report = snapshot(self.agenda, self.bindings.now(), self.location)
+        return self.agenda
+
+    def reuse(self, agenda: Agenda) -> None:
+        """Goes on with a scheduler that has sorted our state already, unless the run was read afresh since."""
+        if agenda.state is self.state:
+            self.agenda = agenda
 
     def subject(self, request: Invoke) -> object:
         if request.hook == "on_attention":
@@ -79,8 +94,8 @@ class LiveRun(Run):
             return subject_of(self.state, request, self.report)
 
     def _adopt(self, stored: Stored | None) -> None:
-        self.stored_seq = stored.summary.seq if stored else 0
-        self._last_hash = stored.records[-1].hash if stored else self.id
+        self.stored_seq, self.written = stored.summary.seq if stored else 0, None
+        self.last_hash = stored.records[-1].hash if stored else self.id
 
     def next_write(self, chain: Chain, verify: bool, release: bool) -> Write | None:
         if self.halt is not None and not self.stored_seq:  # it never began, and now never will
@@ -89,14 +104,14 @@ class LiveRun(Run):
         if not self.pending and (self.released or not (verify or release)):
             return None
         state, agenda = self.state, self.agenda
-        records = chain.seal(self._last_hash, self.pending)
+        records = chain.seal(self.last_hash, self.pending)
         keeps_lease = not (release or self.released)
         summary = Summary(
             self.id,
             state.start.saga,
             status_while_calling(state) if self.pending and type(self.pending[-1]) is ev.Intent else status(agenda),
             self.stored_seq + len(records),
-            chain.head(records[-1].hash if records else self._last_hash),
+            chain.head(records[-1].hash if records else self.last_hash),
             state.start.at,
             state.at,
             0.0 if keeps_lease else due(agenda),  # if we die, it must be found
@@ -131,8 +146,8 @@ class LiveRun(Run):
         if self.announces or logger.isEnabledFor(logging.INFO):
             self._announce(write)
         self.stored(len(records))
-        self.stored_seq = write.summary.seq
-        self._last_hash = records[-1].hash if records else self._last_hash
+        self.stored_seq, self.written = write.summary.seq, write.summary
+        self.last_hash = records[-1].hash if records else self.last_hash
         self.released = write.lease is None
 
     def _announce(self, write: Write) -> None:
@@ -165,7 +180,7 @@ class LiveRun(Run):
         else:
             if (
                 stored.records[self.stored_seq - 1 :][:1] == []
-                or stored.records[self.stored_seq - 1].hash != self._last_hash
+                or stored.records[self.stored_seq - 1].hash != self.last_hash
             ):
                 raise LedgerCorrupt(f"run {self.id!r} has lost events that were stored")
             lost = not self.released and stored.summary.owner != self.worker

@@ -4,9 +4,10 @@ A listed definition serves any run of its name, unless the run recorded a `code`
 A definition that was only given to `run` or called in a scope may hold one request's data, so it serves that run alone.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from amends.core import events as ev
 from amends.core.decisions import why_no_undo
@@ -15,12 +16,13 @@ from amends.core.step import Step
 from amends.definition.arguments import SELF
 from amends.definition.bindings import Memory
 from amends.definition.captures import Captures
-from amends.definition.compatibility import gates_to_add, saga_incompatibility, step_incompatibility
+from amends.definition.compatibility import gates_to_add, outline, saga_incompatibility, step_incompatibility
 from amends.definition.frameworks import functions_of
 from amends.definition.saga import Saga
 from amends.definition.tool import Tool, tool_of
 from amends.errors import DefinitionError
 from amends.runtime.cache import BoundedCache
+from amends.runtime.earlier_calls import EarlierCalls
 
 # There are limits because another process may finish a run without this one hearing of it.
 _MOST_REMEMBERED = 10_000
@@ -44,6 +46,8 @@ class Registry:
         self._unfinished = _Memories(_MOST_REMEMBERED)
         self._sharing = _Memories(_MOST_SHARING_A_SAGA)  # unfinished runs of the first saga given under its name
         self._finished = _Memories(_MOST_REMEMBERED)
+        self.earlier_calls = WeakKeyDictionary[RunState, dict[str, EarlierCalls]]()  # by tool
+        self._checked = WeakKeyDictionary[RunState, tuple[int, object]]()  # up to which event, and against what
         for name, given in (("sagas", sagas), ("tools", tools)):
             if not isinstance(given, Iterable):
                 raise DefinitionError(f"Orchestrator: {name} must be a list, not {given!r}")
@@ -138,6 +142,17 @@ class Registry:
             return any(step.declared.tool not in known for step in _open_steps(state))
         return memory.saga is None and self._listed_saga(state) is None
 
+    def unchecked(self, state: RunState, memory: Memory) -> Collection[Step]:
+        """Returns the steps that have changed since `note_checked`, or all of them if the definitions have."""
+        position, outlines = self._checked.get(state, (0, None))
+        if outlines is None or outlines != _outlines(memory):
+            return state.steps.values()
+        return [step for step in state.steps.values() if step.revision > position]
+
+    def note_checked(self, state: RunState, memory: Memory) -> None:
+        """Notes that a scope's steps fit the tools in `memory`, and have their gates."""
+        self._checked[state] = state.seq, _outlines(memory)
+
     def obstacle(self, state: RunState, memory: Memory, *, entering: bool = False) -> str | None:
         """Why this process cannot move that run. A caller who is `entering` a scope may bring its tools along."""
         if not state.is_scope:
@@ -146,7 +161,7 @@ class Registry:
             if saga is None and reason is None:
                 return f"this run of saga {state.start.saga!r} {_OTHER_CODE.format(what='saga', option='sagas')}"
             return reason
-        for step in _open_steps(state):
+        for step in _open_steps(state, self.unchecked(state, memory) if entering else None):
             name = step.declared.tool
             if (tool := memory.tools.get(name)) is not None:
                 if reason := self._step_obstacle(step, tool, memory):
@@ -215,9 +230,15 @@ class Registry:
         return memory.saga is not None
 
 
-def added_gates(state: RunState, now: float, saga: Saga | None, memory: Memory) -> list[ev.Event]:
+def _outlines(memory: Memory) -> object:
+    return {name: outline(tool) for name, tool in memory.tools.items()}, set(memory.selves)
+
+
+def added_gates(
+    state: RunState, steps: Iterable[Step], now: float, saga: Saga | None, memory: Memory
+) -> list[ev.Event]:
     """A definition that does not fit the run adds no gate, or the one that does fit would no longer."""
-    gates = gates_to_add(state, now, saga, memory.tools)
+    gates = gates_to_add(state, now, saga, memory.tools, steps)
     if not gates:
         return gates
     if saga is not None:
@@ -228,9 +249,9 @@ def added_gates(state: RunState, now: float, saga: Saga | None, memory: Memory) 
     return [] if any(tool and step_incompatibility(step, tool, tool.scope_rules) for step, tool in tools) else gates
 
 
-def _open_steps(state: RunState) -> Iterator[Step]:
+def _open_steps(state: RunState, among: Iterable[Step] | None = None) -> Iterator[Step]:
     """The steps of a scope whose tool may still be needed."""
-    for step in state.steps.values():
+    for step in state.steps.values() if among is None else among:
         action = step.action
         undoable = step.rules.compensation is not None and action.may_have_effect and not state.pivot
         if undoable or action.running or _is_unmade(step) or step.on_failure == "hook":

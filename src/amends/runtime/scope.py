@@ -23,13 +23,14 @@ from amends.definition.redaction import redact
 from amends.definition.tool import Tool
 from amends.engine.scope import begin, come_back, leave, refusals
 from amends.errors import AmendsError, NestedCall, RunClosed, RunMismatch
+from amends.ledger.protocol import Stored
 from amends.report.model import Report
 from amends.runtime.blocking import claim, entry_obstacle
 from amends.runtime.committer import CommitRequest
 from amends.runtime.driver import Driver
 from amends.runtime.host import INTERRUPTS
 from amends.runtime.live import AlreadyStarted, LiveRun
-from amends.runtime.sagas import abandon, failure, read_existing, run_id_or_new, store_context
+from amends.runtime.sagas import abandon, check_same_kind, failure, read_existing, run_id_or_new, store_context
 from amends.runtime.scope_calls import ScopeCalls
 from amends.runtime.threads import run_sync, running_loop
 
@@ -207,36 +208,55 @@ class Scope:
         check_not_nested("a scope", self._independent, self)
         host, now = self._host, self._host.clock.now()
         deadline = None if self._deadline is None else now + self._deadline
-        run = host.create(
-            self.run_id, None, True, at=now, atomic=self._atomic, context=self._context, deadline=deadline
-        )
+        run: LiveRun | None = None
         try:
-            try:
-                await driver.drive(run, begin(run))
-            except AlreadyStarted:
-                await host.release(driver, run)
-                run = await driver.blocking(self._take, partial(abandon, host))
+            if self.run_id in host.recent:
+                run = await driver.blocking(self._take_recent, partial(abandon, host))
+            is_new = run is None
+            if run is None:
+                start = {"at": now, "atomic": self._atomic, "context": self._context, "deadline": deadline}
+                run = host.create(self.run_id, None, True, **start)
+                try:
+                    await driver.drive(run, begin(run))
+                except AlreadyStarted:
+                    await host.release(driver, run)
+                    run, is_new = await driver.blocking(self._take_stored, partial(abandon, host)), False
+            if not is_new:
                 run.loop = running_loop()
                 if not run.released:
                     await driver.drive(run, come_back(run, host.dead_workers(run), deadline))
             self._leave_context, self._in_generator = place.enter(self, generator), generator is not None
             self._run, self._visit.entry = run, run.state.scope.entry + (run.state.phase != "open")
         except BaseException:
-            if not run.driven:
+            if run is not None and not run.driven:
                 await host.release(driver, run)
             raise
 
-    def _take(self) -> LiveRun:
-        host, registry = self._host, self._host.registry
-        stored, state = read_existing(host, self.run_id, None, self._context)
+    def _take_recent(self) -> LiveRun | None:
+        self._host.check_open()
+        if (kept := self._host.recent.take(self.run_id)) is None:
+            return None
+        stored, agenda = kept
+        check_same_kind(agenda.state, None, self._context)
+        return self._take(stored, agenda)
+
+    def _take_stored(self) -> LiveRun:
+        stored, state = read_existing(self._host, self.run_id, None, self._context)
+        return self._take(stored, Agenda(state))
+
+    def _take(self, stored: Stored, agenda: Agenda) -> LiveRun:
+        host, registry, state = self._host, self._host.registry, agenda.state
         if state.start.atomic != self._atomic:
             raise RunMismatch(f"run {self.run_id!r} began with atomic={state.start.atomic}; enter it the same way")
         memory = registry.memory_of(state)
-        if status(Agenda(state)) in FINAL:  # it can only replay, which needs no lease
+        if status(agenda) in FINAL:  # it can only replay, which needs no lease
             return host.open(state, stored, None, None, memory)
         if obstacle := entry_obstacle(registry, state, memory):
             raise RunMismatch(f"run {self.run_id!r} cannot be entered: {obstacle}")
-        return claim(host, stored, state)
+        run = claim(host, stored, state)
+        run.reuse(agenda)
+        registry.note_checked(state, memory)
+        return run
 
     async def _exit(self, driver: Driver, error: BaseException | None) -> bool | None:
         host, run = self._host, self._live
@@ -259,6 +279,8 @@ class Scope:
         self._visit.suspended = bool(self._suspensions) or (error is not None and is_pause(error))
         reason = None if error is None else storable(self.redact(f"{type(error).__name__} was raised: {error}"), 300)
         report = await host.run_owned(driver, run, leave(run, self._visit, reason), caller=True)
+        if report.status == "waiting":
+            host.recent.keep(run)
         if error is not None:
             if self._aborted and isinstance(error, RunClosed):
                 return True

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from amends.core.matching import ToolCall, Visit
-from amends.core.scope import names_same_call, split_call_id
 from amends.core.step import Step
-from amends.definition.arguments import SELF, Arguments, without_defaults
-from amends.definition.compatibility import gates_to_add
+from amends.definition.arguments import SELF, Arguments
+from amends.definition.compatibility import gates_to_add, outline
 from amends.definition.context import CallSite, call_site
 from amends.definition.faults import storable
 from amends.definition.tool import Tool
@@ -15,45 +14,11 @@ from amends.engine.scope import call_tool
 from amends.errors import DefinitionError, RunMismatch
 from amends.runtime.answers import answer
 from amends.runtime.driver import Driver
+from amends.runtime.earlier_calls import EarlierCalls
 from amends.runtime.live import LiveRun
 from amends.runtime.registry import Registry
 
 _NO_SITE = CallSite()
-
-
-class EarlierCalls:
-    """One tool's steps from earlier entries. A deploy may have changed its defaults, and so its fingerprints."""
-
-    def __init__(self, arguments: Arguments, steps: list[Step], format: int) -> None:
-        self._arguments, self._format = arguments, format
-        self._by_call_id: dict[str, list[tuple[str, Step]]] = {}  # by the provider's own id, without the turn
-        self._by_required: dict[str, dict[str, Step]] = {}
-        self._replaced: dict[str, str] = {}  # an alternative's arguments have taken the place of the call's own
-        for step in steps:
-            for call_id in step.call_ids:
-                self._by_call_id.setdefault(split_call_id(call_id)[1], []).append((call_id, step))
-            required = arguments.required_part(step.arguments or {}, format)
-            self._by_required.setdefault(required, {}).setdefault(step.fingerprint, step)
-            if step.option:
-                self._replaced[without_defaults(step.fingerprint)] = step.fingerprint
-
-    def fingerprint(self, stored: dict[str, Any], own: str, call_id: str | None) -> str:
-        """Returns the fingerprint of the earlier step that a call equals, or else its own."""
-        arguments, format = self._arguments, self._format
-        for step in self._with_call_id(call_id) if call_id is not None else ():
-            # A framework that resumes a call fills in today's defaults, which its model never passed.
-            resumed = without_defaults(step.fingerprint) == without_defaults(own)
-            if resumed or arguments.are_equal(step.arguments or {}, stored, format):
-                return step.fingerprint
-        candidates = self._by_required.get(arguments.required_part(stored, format), {})
-        if own in candidates:
-            return own
-        equal = (name for name, step in candidates.items() if arguments.are_equal(step.arguments or {}, stored, format))
-        return next(equal, None) or self._replaced.get(without_defaults(own), own)
-
-    def _with_call_id(self, call_id: str) -> list[Step]:
-        namesakes = self._by_call_id.get(split_call_id(call_id)[1], ())
-        return [step for its_id, step in namesakes if names_same_call(its_id, call_id)]
 
 
 class ScopeCalls:
@@ -78,8 +43,8 @@ class ScopeCalls:
             passed |= {name: given[name] for name in other.unrecorded & given.keys()}
         call_id = None if site.id is None else storable(str(site.id), 255)
         fingerprint = arguments.fingerprint(stored)
-        if self._visit.entry > 1:
-            fingerprint = self._earlier_calls(run, arguments).fingerprint(stored, fingerprint, call_id)
+        if self._visit.entry > 1 and not self._visit.over:
+            fingerprint = self._earlier_calls(run, arguments).fingerprint(arguments, stored, fingerprint, call_id)
         call = ToolCall(tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal, code)
         names: list[str] = []
 
@@ -112,10 +77,17 @@ class ScopeCalls:
     def _earlier_calls(self, run: LiveRun, arguments: Arguments) -> EarlierCalls:
         name = arguments.tool.name
         if name not in self._earlier:
+            state, shape = run.state, outline(arguments.tool)
+            known = self._registry.earlier_calls.setdefault(state, {})
+            earlier = known.pop(name, None)  # Another thread's first call of this tool makes an index of its own.
+            if earlier is None or earlier.outline != shape:
+                earlier = EarlierCalls(shape, state.start.format)
             with run.lock:
-                steps = [step for step in run.state.steps.values() if step.declared.tool == name]
-            earlier = [step for step in steps if step.added_in < self._visit.entry]
-            self._earlier[name] = EarlierCalls(arguments, earlier, run.state.start.format)
+                changed = [step for step in state.steps.values() if step.revision > earlier.position]
+            steps = [step for step in changed if step.declared.tool == name and step.added_in < self._visit.entry]
+            earlier.add(arguments, steps)
+            earlier.position = state.scope.entered_at
+            self._earlier[name] = known[name] = earlier
         return self._earlier[name]
 
     def _admit(self, run: LiveRun, tool: Tool, passed: dict[str, Any]) -> str | None:

@@ -1,0 +1,46 @@
+"""Finding a tool call among those of a scope's earlier entries."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from amends.core.scope import names_same_call, split_call_id
+from amends.core.step import Step
+from amends.definition.arguments import Arguments, without_defaults
+
+
+class EarlierCalls:
+    """One tool's steps from earlier entries. A deploy may have changed its defaults, and so its fingerprints."""
+
+    def __init__(self, outline: object, format: int) -> None:
+        self.outline, self._format = outline, format  # It serves only a tool with this outline.
+        self.position = 0  # It has every step that last changed at or before this event.
+        self._by_call_id: dict[str, dict[tuple[str, str], Step]] = {}  # by the provider's own id, without the turn
+        self._by_required: dict[str, dict[str, Step]] = {}
+        self._replaced: dict[str, str] = {}  # an alternative's arguments have taken the place of the call's own
+
+    def add(self, arguments: Arguments, steps: Iterable[Step]) -> None:
+        for step in steps:
+            for call_id in step.call_ids:
+                self._by_call_id.setdefault(split_call_id(call_id)[1], {})[call_id, step.name] = step
+            required = arguments.required_part(step.arguments or {}, self._format)
+            self._by_required.setdefault(required, {}).setdefault(step.fingerprint, step)
+            if step.option:
+                self._replaced[without_defaults(step.fingerprint)] = step.fingerprint
+
+    def fingerprint(self, arguments: Arguments, stored: dict[str, Any], own: str, call_id: str | None) -> str:
+        """Returns the fingerprint of the earlier step that a call equals, or else its own."""
+        format = self._format
+        for step in self._with_call_id(call_id) if call_id is not None else ():
+            # A framework that resumes a call fills in today's defaults, which its model never passed.
+            resumed = without_defaults(step.fingerprint) == without_defaults(own)
+            if resumed or arguments.are_equal(step.arguments or {}, stored, format):
+                return step.fingerprint
+        candidates = self._by_required.get(arguments.required_part(stored, format), {})
+        if own in candidates:
+            return own
+        equal = (name for name, step in candidates.items() if arguments.are_equal(step.arguments or {}, stored, format))
+        return next(equal, None) or self._replaced.get(without_defaults(own), own)
+
+    def _with_call_id(self, call_id: str) -> list[Step]:
+        namesakes = self._by_call_id.get(split_call_id(call_id)[1], {})
+        return [step for (its_id, _), step in namesakes.items() if names_same_call(its_id, call_id)]

@@ -14,6 +14,7 @@ import amends
 from amends import Compensation, RunNotFound, Saga, compensable, current
 from amends.testing import FakeClock
 from support.app import RUN, sync_only
+from support.interrupts import can_take_a_signal
 from support.ledgers import in_memory
 from support.processes import PATIENCE, eventually
 
@@ -110,7 +111,7 @@ def interrupt_at(moment, work):
 
     def strike(frame, event, argument):
         is_ours = frame.f_code.co_filename.startswith(package) and frame.f_code.co_name not in UNGUARDED
-        if is_ours and event in ("call", "c_return") and not is_closing(frame, event) and next(moments) == moment:
+        if is_ours and can_take_a_signal(event, argument) and not is_closing(frame, event) and next(moments) == moment:
             raise KeyboardInterrupt
 
     def is_closing(frame, event):

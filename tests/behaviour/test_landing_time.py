@@ -7,7 +7,7 @@ import pytest
 
 from amends import Failed, MemoryLedger, Orchestrator, RunBusy, Saga, Transient, current
 from amends.testing import FakeClock
-from support.app import RUN
+from support.app import RUN, sync_only
 from support.processes import PATIENCE, in_thread
 
 
@@ -37,6 +37,21 @@ def test_no_trace_does_not_count_until_after_the_deadline(app, clock, delay, opt
     report = app.play(service.saga(lookup=service.find, **options))
     assert (report.status, report.steps["charge"].result, len(service.lands_at)) == ("completed", "ch_1", 1)
     assert clock.now() - service.lands_at[0] <= 10
+
+
+@sync_only
+def test_a_request_that_lands_after_its_process_was_stopped_is_not_made_again(boot, clock):
+    service = SlowService(clock, 8)
+
+    def charge() -> str:
+        service.lands_at.append(clock.now() + service.delay)
+        raise SystemExit
+
+    saga = Saga("pay").step("charge", charge, lookup=service.find, compensate=service.refund)
+    with pytest.raises(SystemExit):
+        boot().play(saga)
+    (report,) = boot(sagas=[saga]).recover()
+    assert (report.status, report.steps["charge"].result, len(service.lands_at)) == ("completed", "ch_1", 1)
 
 
 def test_a_settle_that_is_given_counts_from_the_attempts_end(app, clock):

@@ -8,6 +8,7 @@ import pytest
 
 from amends.ledger.location import open_ledger
 from amends.ledger.protocol import Record, Summary, Write
+from support.interrupts import can_take_a_signal
 from support.ledgers import LEDGERS, on_durable_ledgers
 from support.processes import PATIENCE, in_thread
 
@@ -31,11 +32,11 @@ USES = {
 
 
 def interrupted_at(point, work):
-    """Python delivers an interrupt as a function begins, or as one written in C returns. Says whether it came."""
+    """Interrupts `work` at one of the moments where Python runs signal handlers. Says whether it came."""
     points = itertools.count()
 
     def interrupt(frame, event, argument):
-        if event in ("call", "c_return") and "amends" in frame.f_globals["__name__"] and next(points) == point:
+        if can_take_a_signal(event, argument) and "amends" in frame.f_globals["__name__"] and next(points) == point:
             raise KeyboardInterrupt
 
     sys.setprofile(interrupt)

@@ -139,7 +139,9 @@ def test_a_database_cursor_is_work_done(app):
         assert db.execute("select * from rooms").fetchall() == []
 
 
-@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once before Python 3.14")
+@pytest.mark.xfail(
+    sys.version_info < (3, 14), raises=NameError, reason="annotations are evaluated at once before Python 3.14"
+)
 @sync_only
 def test_an_annotation_may_name_a_class_that_is_defined_later(app):
     from pydantic import BaseModel

@@ -11,7 +11,7 @@ import pytest
 
 from amends import Orchestrator, compensable, tool_call
 from amends.testing import FakeClock
-from frameworks.rig import NO, YES, Call, call
+from frameworks.rig import FRAMEWORKS, NO, YES, Call, call
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -36,15 +36,13 @@ def lock(on, id="call_0"):
     return Call("lock", {"on": on}, id)
 
 
-def needs_reused_ids(framework):
-    if framework == "openai-agents":
-        pytest.skip("the SDK itself refuses an id that is empty, or is reused within one run")
+# The OpenAI Agents SDK itself refuses an id that is empty, or is reused within one run.
+with_reused_ids = pytest.mark.parametrize("framework", [name for name in FRAMEWORKS if name != "openai-agents"])
 
 
 @pytest.mark.parametrize("id", ["call_0", ""])
+@with_reused_ids
 def test_every_turn_may_use_the_same_id(rig, orchestrator, tools, door, id):
-    needs_reused_ids(rig.framework)
-
     rig.talk(orchestrator.scope(), tools, *(lock(on, id) for on in (True, False, True, True)))
 
     assert door == [True, False, True, True]
@@ -73,8 +71,8 @@ def test_equal_calls_in_separate_conversations_each_need_their_own_answer(rig, o
     assert scope.report.status == "completed"
 
 
+@with_reused_ids
 def test_a_rejection_reaches_its_own_turn_and_not_an_earlier_one(rig, orchestrator, tools, travel):
-    needs_reused_ids(rig.framework)
     payment = call("payment", "call_0")
 
     with orchestrator.scope(atomic=False) as scope:
@@ -86,8 +84,8 @@ def test_a_rejection_reaches_its_own_turn_and_not_an_earlier_one(rig, orchestrat
 
 
 @pytest.mark.parametrize("restart", [False, True])
+@with_reused_ids
 def test_a_pause_between_turns_with_one_id_repeats_and_drops_nothing(rig, travel, tools, door, restart):
-    needs_reused_ids(rig.framework)
     turns = lock(True), lock(False), [lock(True), call("payment", "call_1")]
 
     with Orchestrator(travel.ledger, tools=tools) as first, Orchestrator(travel.ledger, tools=tools) as second:

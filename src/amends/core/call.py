@@ -139,6 +139,8 @@ class CallState(Struct, eq=False):
             self._reconsider_credit(attempt, NEWS_OF[ending])
         if not attempt.hear(NEWS_OF[ending], outcome.at):
             return
+        if self.key is None and attempt.may_have_applied:  # A person's retry gave up a key that is still in use.
+            self.key = attempt.key
         if attempt.state == "applied":
             self._succeed(attempt, outcome.result, outcome.unstored, outcome.after)
         elif attempt.in_doubt:
@@ -210,6 +212,12 @@ class CallState(Struct, eq=False):
             attempt.followers = ()
         for attempt in self.extra_attempts():
             attempt.dismissed = True
+
+    def drop_followers(self, ruled_out: list[Attempt], at: float) -> None:
+        """Forgets followers that were just ruled out. Should they land yet, it is after each attempt that is over."""
+        for attempt in self.history:
+            if not attempt.in_doubt or at >= attempt.lands_by(self.rules):
+                attempt.followers = tuple(each for each in attempt.followers if each not in ruled_out)
 
     def conclude(self, at: float) -> None:
         verdict: Verdict | None

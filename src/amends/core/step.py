@@ -144,6 +144,7 @@ class Step(Struct, eq=False):
             call = self.action
         else:
             call = self.compensation = self.call("compensation")
+        doubts = call.doubts if self.had_late_news else ()
         match event:
             case ev.Intent():
                 self._begin(call, event, position)
@@ -179,6 +180,8 @@ class Step(Struct, eq=False):
             case ev.GatesAdded():
                 self._adopt(event.rules)
         call.conclude(event.at)
+        if doubts and doubts[0].state == "not_applied" and isinstance(event, ev.LookedUp | ev.Resolved):
+            self.action.drop_followers([each for each in call.history if each.key == doubts[0].key], event.at)
 
     def void_compensation(self) -> None:
         """Starts the compensation afresh, under a new key."""

@@ -1,0 +1,1 @@
+"""Tests of the core alone, with no runtime and no ledger."""

@@ -41,15 +41,15 @@ BREAKS = [
     Break("a dead owner's run is never due", "«0.0» if keeps_lease else", "None"),
     Break("intent after the call", "try: «yield from $.commit()» if $.now - $.at >", "pass"),
     Break("a fresh key per attempt", "«elif not $.key:» $.key = $.default_key(", "else:"),
-    Break("unknown treated as failed", 'isinstance($, $.fails_on) else «"unknown"»', '"failed"', BEHAVIOUR),
+    Break("unknown treated as failed", 'isinstance($, $.fails_on) else «"unknown"»', '"failed"'),
     Break("a crashed call treated as not made", '("running", "owner_lost"): «("unknown", None)»',
           '("not_applied", "presumed")'),
     Break("unknown calls repeated blindly", "may_repeat and «$.idempotent» and", "True"),
     Break("a late outcome is dropped", '("not_applied", "returned"): «("applied", "reply")»',
           '("not_applied", "reply")', CORE),
     Break("a second effect goes unreported", "«if not $.had_late_news:» return None", "if True:", CORE),
-    Break("a person's undoing is credited to a lost attempt", 'if «$.kind == "compensation"» and ($.idempotent', "False",
-          CORE),
+    Break("a person's undoing is credited to a lost attempt", 'if «$.kind == "compensation"» and ($.idempotent',
+          "False", CORE),
 
     Break("no wait before a lookup counts", "elif «asked_at >= $»: $(", "True"),
     Break("no wait before compensating", "max($.at, «$.lands_by»)", "0.0"),
@@ -63,7 +63,7 @@ BREAKS = [
           'old, self.action = self.action, CallState("action", self.rules.action); '
           "self.action.approval, self.action.approver = old.approval, old.approver"),
     Break("approval reused at a higher fee", "«Decimal($.cost or 0) <= Decimal($.cost or 0)»", "True"),
-    Break("a grant never expires", "is not None and «now >= $.approval.expires_at»:", "False", BEHAVIOUR),
+    Break("a grant never expires", "is not None and «now >= $.approval.expires_at»:", "False"),
 
     Break("no reread check", 'if "reread" in $: «yield from $()»', "pass"),
     Break("no guard by the snapshot", "elif «$.guarded_by_snapshot»: yield", "False"),

@@ -28,7 +28,7 @@ class Checker:
         self.stragglers = []
         self.left = set()  # steps that a person chose to leave
         self._statuses = {}  # by revision
-        self._owner = None
+        self._owner = self._claimed_by = None
         self._unused_intents = []
         self._grants = []
         self._quotes = {}
@@ -50,7 +50,7 @@ class Checker:
     # What the ledger was told.
 
     def claimed(self, owner, process):
-        self._owner = owner
+        self._owner, self._claimed_by = owner, process
         for request in self.world.requests:
             request.was_taken_over |= request.process is not process
 
@@ -123,6 +123,7 @@ class Checker:
         if request.intent is None:
             return
         self._check_approval(request)
+        request.was_taken_over = self._claimed_by not in (None, request.process)
         for other in self.world.requests if request.tool.kind != "read_only" else ():  # a read has nothing to land
             is_ours = other.process is request.process and not other.was_taken_over
             if is_ours and other.running and other.step == request.step:

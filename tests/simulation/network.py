@@ -70,6 +70,8 @@ async def _exchange(schedule, request):
     schedule.send(request, delay)
     if fault != "late landing":
         await sleep(delay + (call.time_allowed + 1 if fault == "hang" else 0.01), stubborn=stubborn)
+    if fault == "lost reply" and random.random() < 0.5:  # an error that says nothing of the connection
+        raise RuntimeError("the reply could not be read")
     if fault in ("late landing", "lost reply") or request.may_land:
         raise ConnectionResetError("no reply")
     if request.answer == "conflict":

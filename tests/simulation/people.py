@@ -68,6 +68,8 @@ class People:
 
     def _failed(self, report, step, tool):
         tools = self._schedule.plan.tools
+        if (tool.name, _order_of(step)) in self._world.mistakes:
+            return "leave", None  # the agent corrects it
         for other in report.steps.values():
             is_equal = tools[other.tool].slot == tool.slot and other.arguments == step.arguments
             if is_equal and other.status not in ("failed", "skipped"):

@@ -26,7 +26,7 @@ class Request:
     ended_at: float | None = None  # when its function did
     landing: object = None  # the timer, while it is on its way
     is_refused: bool = False
-    was_taken_over: bool = False  # by another process, while it was running
+    was_taken_over: bool = False  # its run was claimed by another process before it ended
     answer: object = None
 
     def __str__(self):

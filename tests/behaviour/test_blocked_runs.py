@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from amends import RunMismatch
 from support.app import RUN, sync_only
 from support.ledgers import in_memory
 from support.processes import PATIENCE
@@ -83,3 +84,17 @@ def test_a_worker_loop_tells_of_a_blocked_run(boot, world, saga):
     finally:
         stop.set()
         worker.join()
+
+
+def test_a_run_that_began_under_a_policy_is_not_moved_by_a_worker_without_one(boot, world):
+    saga = world.saga("flight")
+    boot(policy=lambda proposal: "deny").start(saga, run_id=RUN)
+    lax = boot(sagas=[saga])
+    (report,) = lax.recover()
+    assert (report.status, [todo.reason for todo in report.todo]) == ("needs_attention", ["definition"])
+    with pytest.raises(RunMismatch, match="began under a policy"):
+        lax.play(saga)
+
+    strict = boot(sagas=[saga], policy=lambda proposal: "deny")
+    strict.recover()
+    strict.expect("compensated", "", failed="flight")

@@ -63,6 +63,7 @@ class Started(Event, kw_only=True):
     saga: str | None = None
     version: int | None = None
     steps: dict[str, Rules] | None = None
+    has_policy: bool = False  # An orchestrator without a policy may not go on with it.
     parallel: bool = False
     atomic: bool = True
     input: dict[str, Any] | None = None

@@ -68,7 +68,9 @@ class CallRules(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
         )
 
 
-class Rules(Struct, frozen=True, dict=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class Rules(
+    Struct, frozen=True, cache_hash=True, dict=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
+):
     """One tool, as a step or as a step's alternative."""
 
     tool: str

@@ -56,7 +56,7 @@ class RunState:
 
     def goes_back(self, step: Step) -> bool:
         """Returns the direction of one step: it goes back with its run, or because it alone was undone."""
-        return step.turned_back or self.going_back
+        return step.turned_back or (self.stopped is not None and self.going_back)
 
     def holder_of(self, key: tuple[str, str]) -> Step | None:
         """Returns the step that holds a tool's custom key, as it does until its call is known to have had no effect."""
@@ -66,7 +66,9 @@ class RunState:
     def apply(self, event: ev.Event) -> None:
         self.seq += 1
         self.at = event.at
-        if isinstance(event, ev.StepEvent):
+        if isinstance(event, ev.Intent):
+            self._begin_attempt(self.steps[event.step], event)
+        elif isinstance(event, ev.StepEvent):
             self._apply_to_step(self.steps[event.step], event)
         elif isinstance(event, ev.Finished):
             self.finished, self.deadline = event.status, None
@@ -134,14 +136,18 @@ class RunState:
         self.scope.add(step, event.call_id)
         self._index(step)
 
+    def _begin_attempt(self, step: Step, intent: ev.Intent) -> None:
+        if intent.kind == "compensation":
+            self.compensation_began = True
+        elif "idempotency_key" in step.action.rules.hooks:
+            self.by_key[step.rules.tool, intent.key] = step
+        step.apply(intent, self.seq)
+        self.in_flight[step.name, intent.kind] = step.call(intent.kind).history[-1]
+        self._index(step)
+
     def _apply_to_step(self, step: Step, event: ev.StepEvent) -> None:
         had_succeeded, late = step.action.effect is not None, None
-        if isinstance(event, ev.Intent):
-            if event.kind == "compensation":
-                self.compensation_began = True
-            elif "idempotency_key" in step.action.rules.hooks:
-                self.by_key[step.rules.tool, event.key] = step
-        elif isinstance(event, ev.Outcome):
+        if isinstance(event, ev.Outcome):
             running = self.in_flight.get((step.name, event.kind))
             if running is None or running.number != event.attempt or step.had_late_news or running.state == "applied":
                 self.epoch, self.finished = self.epoch + 1, None  # A late outcome can reopen what was settled.
@@ -155,8 +161,6 @@ class RunState:
         call = step.action if event.kind == "action" else step.compensation
         if call is None or call.running is None:
             self.in_flight.pop((step.name, event.kind), None)
-        else:
-            self.in_flight[step.name, event.kind] = call.running
         if call is not None and (len(call.history) > 1 or call.effect is None) and call.doubts:
             self.unsettled[step.name] = step
         if not had_succeeded and step.action.effect is not None:
@@ -226,12 +230,12 @@ class RunState:
         step.first_position = step.first_position or self.seq
         self.changed.append(step)
         action, name = step.action, step.name
-        doubted = action.in_doubt and not action.left and not step.rules.read_only
+        doubted = action.verdict is None and action.in_doubt and not action.left and not step.rules.read_only
         if doubted:
             self.in_doubt[name] = step
         else:
             self.in_doubt.pop(name, None)
-        if doubted != (name in self.pivots_in_doubt) and step.rules.pivot:
+        if step.rules.pivot and doubted != (name in self.pivots_in_doubt):
             self.pivots_in_doubt ^= {name}
             self.epoch += self.stopped is not None
         if step.fingerprint:

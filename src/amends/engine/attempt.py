@@ -23,12 +23,13 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
     """Judges the preconditions, makes the intent durable, makes the call, and records how it ended."""
     gates = Gates(run, step, call)
     try:
-        yield from gates.until_approval()
-        yield from gates.after_approval()
+        if checks := gates.until_approval + gates.after_approval:
+            yield from gates.judge(checks)
     except Shut:
         return
     finally:
-        gates.release_target()  # The intent follows at once, and holds the target from there on.
+        if gates.holds_target:
+            gates.release_target()  # The intent follows at once, and holds the target from there on.
     assert run.worker is not None
     intent = ev.Intent(
         at=run.now,

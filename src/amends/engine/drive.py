@@ -6,12 +6,13 @@ from inspect import GEN_CREATED, getgeneratorstate
 
 from amends.core import events as ev
 from amends.core.agenda import Agenda, Level
-from amends.core.moves import Move, event_without_call, next_move
+from amends.core.moves import HELD, Move, event_without_call, next_move
 from amends.core.rules import DEFAULT_SETTLE, PATIENCE
 from amends.core.step import Step
 from amends.core.verdicts import (
     deadline_in_force,
     events_when_cut_off,
+    follow_up,
     pending_approvals,
     unanswered_lookups,
     unnoticed,
@@ -32,9 +33,12 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
         yield from _ask_lookups_again(run, before=float("inf"))
     while True:
         run.check()
-        run.emit_follow_ups()
-        step = _first_worth_waiting_for(run)
-        if step is not None and _is_near(move := run.agenda.moving[step.name], run.now, patience):
+        step, move = _first_worth_waiting_for(run)
+        nothing_comes_first = move.what == "attempt" and run.state.deadline is None and run.state.phase == "committed"
+        if not nothing_comes_first and (event := follow_up(run.agenda, run.now)):
+            run.emit(event)
+            continue
+        if step is not None and (not move.at or _is_near(move, run.now, patience)):
             if run.obstacle is not None and (reason := run.obstacle(step, move.kind)):
                 if not run.busy:
                     return (yield from block(run, reason))
@@ -65,16 +69,17 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
                 return
 
 
-def _first_worth_waiting_for(run: Run) -> Step | None:
+def _first_worth_waiting_for(run: Run) -> tuple[Step | None, Move]:
     """Returns the step to move next. A cancelled caller leaves a request that may still land to recovery."""
-    agenda, passed_over = run.agenda.current(), set[str]()
-    while step := agenda.first(run.now, passed_over.union(run.busy) if passed_over else run.busy):
-        if not _outlasts_caller(run, agenda.moving[step.name]):
+    agenda, passed_over = run.agenda.current(), {**run.busy}
+    while (step := agenda.first(run.now, passed_over)) and (move := agenda.moving[step.name]).in_flight_until:
+        if not _outlasts_caller(run, move):
             break
-        passed_over.add(step.name)
-    for name in passed_over:
-        agenda.offer(name)
-    return step
+        passed_over[step.name] = agenda.level(step.name)
+    if len(passed_over) > len(run.busy):
+        for name in passed_over:
+            agenda.offer(name)
+    return step, move if step else HELD
 
 
 def _outlasts_caller(run: Run, move: Move) -> bool:

@@ -1,6 +1,8 @@
 """Everything that is judged before an attempt, afresh each time, for actions and compensations alike."""
 
+from collections.abc import Callable
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from amends.core import conflicts
@@ -8,7 +10,7 @@ from amends.core import events as ev
 from amends.core.call import CallState
 from amends.core.decisions import approval_id
 from amends.core.moves import key_may_be_forgotten
-from amends.core.rules import PATIENCE
+from amends.core.rules import PATIENCE, Kind, Rules
 from amends.core.scope import makes_good
 from amends.core.step import Step
 from amends.core.verdicts import past_deadline
@@ -25,71 +27,102 @@ class Shut(Exception):
     """A precondition has recorded why the attempt is not made now."""
 
 
+Check = Callable[["Gates"], Procedure[None] | None]
+
+
+@lru_cache(maxsize=4096)
+def _plan(rules: Rules, kind: Kind, has_policy: bool, can_lapse: bool) -> tuple[list[Check], list[Check]]:
+    """Returns the checks that apply to a call, in order: those up to its approval, and those after it.
+
+    A new option that can keep a call from being made gets a method below, and a row here.
+    """
+    call = rules.action if kind == "action" else rules.compensation
+    assert call is not None
+    hooks, can_lapse = call.hooks, can_lapse or rules.pivot or kind == "compensation"
+    has_cost = "cost" in hooks or call.cost is not None
+    until_approval: list[tuple[Check, bool]] = [
+        (Gates._check_standing, can_lapse),
+        (Gates._fill_arguments, "arguments" in hooks),
+        (Gates._take_custom_key, "idempotency_key" in hooks),
+        (Gates._estimate_cost, "cost" in hooks),
+        (Gates._seek_approval, call.approval or has_cost or has_policy or "approval" in hooks),
+    ]
+    after_approval: list[tuple[Check, bool]] = [
+        (Gates._take_target, rules.orders_target),
+        (Gates._take_snapshot, "snapshot" in hooks),
+        (Gates._reread, "reread" in hooks),
+        (Gates._guard_with_snapshot, call.guarded_by_snapshot and "reread" not in hooks),
+        (Gates._ask_check, "check" in hooks),
+        (Gates._check_standing, can_lapse),  # The checks before it took time.
+    ]
+    return [check for check, applies in until_approval if applies], [
+        check for check, applies in after_approval if applies
+    ]
+
+
 class Gates:
     """Judges one attempt's preconditions, and gathers what its intent needs: arguments, key, target and snapshot."""
 
     snapshot: ev.Reading | None = None
-    cost: str | None = None
-    _holds_target = False
+    holds_target = False
 
     def __init__(self, run: Run, step: Step, call: CallState) -> None:
         self.run, self.step, self.call = run, step, call
-        self.arguments, self.target, self.key = step.arguments, step.target, call.key or ""
-
-    @property
-    def new_arguments(self) -> dict[str, Any] | None:
-        """The arguments, if the ledger does not have them yet."""
-        return None if self.arguments is self.step.arguments else self.arguments
-
-    def until_approval(self) -> Procedure[None]:
-        """Works out what the call is, and asks for its approval if it needs one."""
-        run, step, call = self.run, self.step, self.call
-        hooks = call.rules.hooks
-        self._check_standing()
-        if "arguments" in hooks and (step.arguments is None or (step.option and not (call.attempts or call.approval))):
-            self.arguments = (yield from self._ask("arguments", self._sources())).value
-        elif self.arguments is None:
-            self.arguments = {}
-        if "idempotency_key" in hooks:
-            self.key = self.key or (yield from self._ask("idempotency_key")).value
-            self._check_key_is_ours()
-        elif not self.key:
+        self.arguments, self.target, self.cost = step.arguments or {}, step.target, call.rules.cost
+        takes_none = step.arguments is None and "arguments" not in step.action.rules.hooks
+        self.new_arguments = self.arguments if takes_none else None  # The ledger does not have these yet.
+        self.key = call.key or ""
+        if not self.key and "idempotency_key" not in call.rules.hooks:
             self.key = step.default_key(run.state.start.nonce, call.kind)
-        self.cost = (yield from self._ask("cost")).value if "cost" in hooks else call.rules.cost
-        wanted = call.rules.approval or (self.cost is not None and Decimal(self.cost) > run.settings.auto_approve_cost)
-        if run.settings.has_policy:
+        can_lapse = run.state.deadline is not None or call.approval is not None or bool(call.history)
+        self.until_approval, self.after_approval = _plan(step.rules, call.kind, run.settings.has_policy, can_lapse)
+
+    def judge(self, checks: list[Check]) -> Procedure[None]:
+        """Makes the checks in turn. One that keeps the attempt from being made records why, and raises `Shut`."""
+        for check in checks:
+            yield from check(self) or ()
+
+    def _fill_arguments(self) -> Procedure[None]:
+        step, call = self.step, self.call
+        if step.arguments is None or (step.option and not (call.attempts or call.approval)):
+            self.arguments = self.new_arguments = (yield from self._ask("arguments", self._sources())).value
+
+    def _take_custom_key(self) -> Procedure[None]:
+        self.key = self.key or (yield from self._ask("idempotency_key")).value
+        self._check_key_is_ours()
+
+    def _estimate_cost(self) -> Procedure[None]:
+        self.cost = (yield from self._ask("cost")).value
+
+    def _seek_approval(self) -> Procedure[None]:
+        """Requires an approval if the step, its cost, the policy or its hook asks for one."""
+        rules, settings = self.call.rules, self.run.settings
+        wanted = rules.approval or (self.cost is not None and Decimal(self.cost) > settings.auto_approve_cost)
+        if settings.has_policy:
             verdict = (yield from self._ask("policy", (self._shown_arguments(), self.cost))).value
             if verdict == "deny":
                 raise self._refuse("denied", "the policy denied it")
             wanted = wanted or verdict == "ask"
-        if not wanted and "approval" in hooks:
-            wanted = (yield from self._ask("approval")).value
-        if wanted:
+        if wanted or ("approval" in rules.hooks and (yield from self._ask("approval")).value):
             self._require_approval()
 
-    def after_approval(self) -> Procedure[None]:
-        """Looks at the outside world, as late as can be."""
-        call = self.call
-        hooks = call.rules.hooks
-        if self.step.rules.orders_target:
-            yield from self._take_target()
-        elif not (hooks or self.run.settings.has_policy):
-            return
-        if "snapshot" in hooks and not call.in_doubt:  # An older one would undo what others did since it was taken.
+    def _take_snapshot(self) -> Procedure[None]:
+        """Takes it afresh unless an attempt may have applied, since an older one would undo what others did since."""
+        if not self.call.in_doubt:
             self.snapshot = {"value": (yield from self._ask("snapshot")).value}
-        if not ("conflict" in call.forced and call.conflict is None):  # Forcing a refused write covers any change.
-            if "reread" in hooks:
-                yield from self._reread()
-            elif call.rules.guarded_by_snapshot:
-                yield from self._guard_with_snapshot()
-        if "check" in hooks and "check" not in call.forced and not (yield from self._ask("check")).value:
+
+    def _ask_check(self) -> Procedure[None]:
+        if "check" not in self.call.forced and not (yield from self._ask("check")).value:
             raise self._refuse("check", "its check said no")
-        self._check_standing()  # The hooks took time.
+
+    @property
+    def _overwrites_anything(self) -> bool:
+        """Whether a person forced a conditional write that was refused, which showed them no change to choose by."""
+        return "conflict" in self.call.forced and self.call.conflict is None
 
     def release_target(self) -> None:
-        if self._holds_target:
-            self.run.targets_in_use.discard(self.target)
-            self.run.touch()
+        self.run.targets_in_use.discard(self.target)
+        self.run.touch()
 
     def _take_target(self) -> Procedure[None]:
         """Waits until no other call of the run can change the target, and keeps it so until the intent."""
@@ -117,7 +150,7 @@ class Gates:
         if running:
             raise self._refuse("unsettled", "an earlier call on its target is overdue, and still running")
         run.targets_in_use.add(self.target)
-        self._holds_target = True
+        self.holds_target = True
 
     def _check_standing(self) -> None:
         """Judges what needs no user code, and so can change with time alone."""
@@ -188,6 +221,8 @@ class Gates:
 
     def _reread(self) -> Procedure[None]:
         step = self.step
+        if self._overwrites_anything:
+            return
         known = conflicts.evidence(step)
         (found, version), versions = (yield from self._ask("reread", known)).value
         if not conflicts.unchanged(step, (found, version), list(zip(known, versions, strict=True))):
@@ -199,7 +234,7 @@ class Gates:
         A success on a person's word has no such reading, so any change since the snapshot may be someone else's.
         """
         effect = self.step.action.effect
-        if effect is None or (effect.after is None and effect.evidence != "person"):
+        if effect is None or (effect.after is None and effect.evidence != "person") or self._overwrites_anything:
             return
         reply = yield from self._ask("guard")
         if not conflicts.snapshot_is_safe_to_restore(self.step, reading := reply.value):
@@ -225,7 +260,7 @@ class Gates:
         return state.start.input or {}, results
 
     def _shown_arguments(self) -> dict[str, Any]:
-        return self.step.compensation_arguments() if self.call.kind == "compensation" else self.arguments or {}
+        return self.step.compensation_arguments() if self.call.kind == "compensation" else self.arguments
 
     def _ask(self, hook: Hook, subject: Any = None) -> Procedure[Reply]:
         run, step, kind = self.run, self.step, self.call.kind

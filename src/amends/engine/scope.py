@@ -181,7 +181,8 @@ def _has_move(run: Run, name: str) -> bool:
 def _propose(run: Run, step: Step) -> Procedure[bool]:
     """True if the call could be made now, with no approval or with the one that it has."""
     with suppress(Shut, Stale):
-        yield from Gates(run, step, step.action).until_approval()
+        gates = Gates(run, step, step.action)
+        yield from gates.judge(gates.until_approval)
         return True
     if step.action.approval is not None:
         yield from ask_approver(run, step.action.approval)

@@ -113,6 +113,7 @@ class RunManager:
         span = self.tracer.begin(run_id, start.get("saga"), None) if self.tracer else None
         started = ev.Started(
             nonce=derive_key(self.ledger.identity, run_id),  # A request that comes again after a restore has its keys.
+            has_policy=self.settings.has_policy,
             trace=span.link if span else None,
             **start,
         )

@@ -63,7 +63,7 @@ class Orchestrator:
         if clock is not None and (isinstance(clock, type) or not (hasattr(clock, "now") and hasattr(clock, "pause"))):
             raise DefinitionError(f"Orchestrator: clock must be an object with now() and pause(), not {clock!r}")
         tracer = None if tracer is None else GuardedTracer(tracer)
-        registry = Registry(sagas, tools, dict(provide or {}))
+        registry = Registry(sagas, tools, dict(provide or {}), settings.has_policy)
         if isinstance(ledger, str | os.PathLike):
             store = open_ledger(ledger)
         elif isinstance(ledger, type) or not hasattr(ledger, "claim"):

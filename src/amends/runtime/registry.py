@@ -36,8 +36,10 @@ _Memories = BoundedCache[tuple[str, str], Memory]  # by run id and nonce
 
 
 class Registry:
-    def __init__(self, sagas: Iterable[Saga], tools: Iterable[object], provide: Mapping[str, Any]) -> None:
-        self.provide = provide
+    def __init__(
+        self, sagas: Iterable[Saga], tools: Iterable[object], provide: Mapping[str, Any], has_policy: bool = False
+    ) -> None:
+        self.provide, self._has_policy = provide, has_policy
         self.sagas: dict[tuple[str, int], Saga] = {}
         self.tools: dict[str, Tool] = {}
         self._forms: dict[str, list[Tool]] = {}  # a framework's tool object may hold a sync and an async one
@@ -155,6 +157,8 @@ class Registry:
 
     def obstacle(self, state: RunState, memory: Memory, *, entering: bool = False) -> str | None:
         """Why this process cannot move that run. A caller who is `entering` a scope may bring its tools along."""
+        if reason := self.missing_policy(state):
+            return reason
         if not state.is_scope:
             saga = self.saga_of(state)
             reason = saga_incompatibility(state, saga or self._listed_saga(state), self.provide)
@@ -168,6 +172,12 @@ class Registry:
                     return reason
             elif not (entering and (name in self.tools or name in self._called) and _can_wait_for_caller(step)):
                 return self.missing_tool(step)
+        return None
+
+    def missing_policy(self, state: RunState) -> str | None:
+        """Says so if the run began under a policy, which this orchestrator would let its calls get past."""
+        if state.start.has_policy and not self._has_policy:
+            return "it began under a policy, and this orchestrator has none. Give it Orchestrator(policy=...)."
         return None
 
     def tool_obstacle(self, state: RunState, tool: Tool, memory: Memory) -> str | None:

@@ -173,7 +173,7 @@ class SagaCall(Submission):
         if status(agenda) in FINAL:
             return host.report(agenda)
         saga = self.saga if state.start.version == self.saga.version else registry.saga_of(state)
-        if obstacle := saga_incompatibility(state, saga, registry.provide):
+        if obstacle := registry.missing_policy(state) or saga_incompatibility(state, saga, registry.provide):
             raise RunMismatch(f"run {self.run_id!r} cannot go on: {obstacle}")
         if saga is self.saga:
             registry.adopt_saga(state, registry.memory_of(state), saga)

@@ -8,19 +8,20 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 SIMULATION = "tests/simulation/test_simulation.py::test_every_schedule_keeps_the_promises_and_converges"
-CORE, BEHAVIOUR = "tests/core", "tests/behaviour"
+CORE, BEHAVIOUR = "tests/core/test_attempt_orders.py", "tests/behaviour"
 
 
 class Break(NamedTuple):
     """`sound` must match one place in the package, in whichever file. Its part «in these marks» becomes `broken`.
 
     So that it outlasts renames and reformatting, `$` in it stands for any dotted name, and a space for any white space.
-    `suite` is tried first.
+    `suite` must catch it.
     """
 
     name: str
@@ -68,11 +69,13 @@ BREAKS = [
     Break("no reread check", 'if "reread" in $: «yield from $()»', "pass"),
     Break("no guard by the snapshot", "elif «$.guarded_by_snapshot»: yield", "False"),
     Break("calls on one target overlap", "if «$.step.rules.orders_target»: yield", "False"),
-    Break("a target is undone in any order", 'is not None and «$.orders_target»: yield "target"', "False"),
+    Break("a target is undone in any order", 'is not None and «$.orders_target»: yield "target"', "False",
+          f"{BEHAVIOUR}/test_targets.py"),
     Break("oldest compensated first", "«-»($.succeeded_seq or $.revision)", ""),
     Break("priorities ignored", "return 2, «-$.get($, 0)»", "0"),
     Break("dependents hold nothing up", "if «not free»: return", "False"),
-    Break("compensating while a pivot is unknown", "$.pivot is None «and not $.pivots_in_doubt»", ""),
+    Break("compensating while a pivot is unknown", "$.pivot is None «and not $.pivots_in_doubt»", "",
+          f"{BEHAVIOUR}/test_unknown_pivots.py"),
 
     Break("any success makes good a scope's failure", "closed = «[$ for $ in $.values() if $ is not $ and $($, $)]»",
           "list(self.open_failures())"),
@@ -110,12 +113,12 @@ def try_break(each):
         sources = sources_of(shutil.copytree(ROOT / "src/amends", Path(folder, "amends")))
         ((path, (start, end)),) = each.places(sources)
         path.write_text(sources[path][:start] + each.broken + sources[path][end:])
-        for suite in dict.fromkeys((each.suite, SIMULATION, BEHAVIOUR)):
-            if failure := first_failure(folder, suite):
-                if failure.startswith("error"):
-                    return False, f"only made the engine raise, so it proves nothing: {failure}"
-                return True, f"caught by {suite.partition('/test_')[0]}: {failure}"
-    return False, "SURVIVED"
+        failure = first_failure(folder, each.suite)
+    if failure is None:
+        return False, "SURVIVED"
+    if failure.startswith("error"):
+        return False, f"only made the engine raise, so it proves nothing: {failure}"
+    return True, f"caught by {each.suite.partition('/test_')[0]}: {failure}"
 
 
 def main():
@@ -129,7 +132,7 @@ def main():
         sys.exit(f"These breaks no longer fit the source; mend them in {__file__}: {'; '.join(names)}")
     caught = 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for failure in pool.map(first_failure, [ROOT / "src"] * 3, {each.suite for each in chosen} | {SIMULATION}):
+        for failure in pool.map(partial(first_failure, ROOT / "src"), {each.suite for each in chosen}):
             if failure:
                 sys.exit(f"A test fails with nothing broken: {failure}")
         for each, (is_caught, verdict) in zip(chosen, pool.map(try_break, chosen), strict=True):

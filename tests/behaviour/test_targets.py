@@ -1,14 +1,15 @@
 """Several changes to one target: their order, other people's edits, and a model that corrects its call."""
 
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 
-from amends import Compensation, Failed, InvalidInput, Saga, SagaFailed, compensable, tool_call
+from amends import Compensation, Failed, InvalidInput, Saga, SagaFailed, Transient, compensable, tool_call
 from support.app import RUN, sync_only
 from support.processes import PATIENCE
 from support.steps import refuse
@@ -266,3 +267,73 @@ def test_the_fields_of_a_lone_model_name_a_target_by_their_values_and_not_as_the
         app.attempt(send, Transfer(to=Account(number=1), amount="10", currency="EUR", card="expired"))
         app.call(send, Transfer(to=Account(number=account), amount=amount, currency="EUR", card="visa"))
     assert scope.report.status == status
+
+
+def test_a_target_that_cannot_be_read_is_not_taken_to_be_unchanged(app):
+    files, reads = Files(a="v0"), []
+
+    def read(path):
+        reads.append(path)
+        if len(reads) > 1:
+            raise Transient("rate limited")
+        return files.texts[path]
+
+    with app.scope() as scope:
+        app.call(files.tool(snapshot=read), "a", "ours")
+        files.texts["a"] = "theirs"
+        scope.abort()
+    assert (files.texts, scope.report.steps["write"].compensation) == ({"a": "theirs"}, "conflict")
+
+
+@pytest.mark.parametrize(("edit", "status"), [({}, "compensated"), ({"db": "theirs"}, "needs_attention")])
+def test_the_guard_stores_no_secret_that_the_step_wrote(app, edit, status):
+    vault = {"db": "the old one"}
+
+    @compensable(snapshot=lambda name: vault[name], compensate=lambda name, snapshot: vault.update({name: snapshot}))
+    def set_secret(name: str, value: SecretStr) -> None:
+        vault[name] = value.get_secret_value()
+
+    with app.scope() as scope:
+        app.call(set_secret, "db", SecretStr("the new one"))
+        vault.update(edit)
+        scope.abort()
+    app.orchestrator.export(exported := io.StringIO())
+    assert (scope.report.status, vault) == (status, edit or {"db": "the old one"})
+    assert "the new one" not in exported.getvalue()
+
+
+def test_a_lookup_long_after_the_call_does_not_vouch_for_the_target(app, clock):
+    texts, reachable = {"a": "v0"}, []
+
+    def write() -> None:
+        texts["a"] = "ours"
+        raise ConnectionResetError
+
+    def find():
+        return reachable[0]
+
+    restore = lambda snapshot: texts.update(a=snapshot)  # noqa: E731
+    app.play(Saga("edit").step("write", write, snapshot=lambda: texts["a"], lookup=find, compensate=restore))
+    clock.advance(3600)
+    texts["a"] = "theirs"
+    reachable.append(True)
+    app.recover()
+    assert (texts, app.step("write").compensation) == ({"a": "theirs"}, "conflict")
+
+
+def test_another_tools_undo_of_the_same_record_is_no_conflict(app):
+    record = {"title": "t0", "body": "b0", "etag": 0}
+
+    def setter(field):
+        def put(text: str) -> None:
+            record.update({field: text, "etag": record["etag"] + 1})
+
+        return compensable(name=field, snapshot=lambda: dict(record), compensate=lambda snapshot: put(snapshot[field]))(
+            put
+        )
+
+    with app.scope() as scope:
+        app.call(setter("title"), "t1")
+        app.call(setter("body"), "b1")
+        scope.abort()
+    assert (record["title"], record["body"], scope.report.status) == ("t0", "b0", "compensated")

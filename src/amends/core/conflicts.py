@@ -1,6 +1,7 @@
 """Whether a target is still as the run left it. Values are compared as plain JSON, without their type tags."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from amends.core.events import Change, Reading
@@ -28,14 +29,25 @@ def _was_forced_over(step: Step, found: Any) -> bool:
     return "conflict" in call.forced and call.conflict is not None and plain(call.conflict.seen) == [plain(found)]
 
 
-def snapshot_is_safe_to_restore(step: Step, reading: Reading) -> bool:
-    """Whether the snapshot hook finds the target as the step found it or left it, or as this run has put it back."""
-    effect, later, found = step.action.effect, step.next_on_target, plain(reading)
+def snapshot_is_safe_to_restore(step: Step, reading: Reading, steps: Iterable[Step]) -> bool:
+    """Whether the snapshot hook finds the target as the step found it or left it, or as this run has put it back.
+
+    Putting it back can change it, as by a new version. That is so if a later step found it as this one left it, and
+    it now is as that step's compensation left it.
+    """
+    effect, found = step.action.effect, plain(reading)
     left = plain(effect and effect.after)
-    if found in (left, {"value": plain(step.snapshot)}) or _was_forced_over(step, reading):
+    if _was_forced_over(step, reading):
         return True
-    restored = later and later.compensation and later.compensation.effect
-    return bool(later and restored and found == plain(restored.after) and left == {"value": plain(later.snapshot)})
+    if "error" in reading:
+        return False
+    if found in (left, {"value": plain(step.snapshot)}):
+        return True
+    for later in chain(filter(None, [step.next_on_target]), steps):
+        restored = later.compensation.effect if later.compensation and later.acted_at > step.acted_at else None
+        if restored and found == plain(restored.after) and left == {"value": plain(later.snapshot)}:
+            return True
+    return False
 
 
 def own_later_changes(step: Step) -> Iterator[Step]:

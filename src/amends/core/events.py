@@ -20,7 +20,9 @@ Precondition = Literal[
     "hook", "check", "denied", "rejected", "expired", "window", "key_reused", "key_forgotten", "result_lost",
     "unsettled",
 ]  # fmt: skip
-Reading = dict[str, Any]  # What a snapshot hook read: {"value": stored}, or {"error": the exception's class}.
+# What a snapshot hook read: {"value": stored}, {"digest": ...} of a value that may hold a secret, {"gone": True} if
+# there is no such target, or {"error": why} if it cannot be told what is there.
+Reading = dict[str, Any]
 
 
 class Fault(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from amends.definition.client_errors import PACKAGES, frames_in, get, http_status, is_a, package_of, symptom
+from amends.errors import Failed
 
 _HTTP_CLIENTS = "httpx httpx2 requests urllib3 aiohttp"
 _SEE_OTHER = (301, 302, 303)  # these may follow a request that was carried out
@@ -25,6 +26,13 @@ def leaves_doubt(error: BaseException) -> bool:
 def may_pass(error: BaseException) -> bool:
     """True of trouble with the network or the server, which a later try may not meet."""
     return any(symptom(link) in ("unsent", "lost", "server_error") for link in causes(error))
+
+
+def shows_absence(error: BaseException) -> bool:
+    """Whether a read's error says that there is nothing to read, rather than that it could not be read."""
+    is_missing = isinstance(error, LookupError | FileNotFoundError | Failed) or http_status(error) in (404, 410)
+    no_row = is_a(error, "django sqlalchemy", "ObjectDoesNotExist NoResultFound")
+    return (is_missing or no_row) and not may_pass(error)
 
 
 def reported_failure(value: Any, is_compensation: bool) -> str | None:

@@ -6,12 +6,14 @@ from contextlib import suppress
 from typing import Any, get_args
 from uuid import UUID
 
-from amends.core.events import Ending, Fault
+from amends.core.events import Ending, Fault, Reading
 from amends.core.rules import Choice, backoff
 from amends.core.values import plain
+from amends.definition.arguments import kind_of
 from amends.definition.bindings import Bindings, View
 from amends.definition.context import came_from_a_read
-from amends.definition.evidence import leaves_doubt, may_pass, reported_failure
+from amends.definition.digests import digest
+from amends.definition.evidence import leaves_doubt, may_pass, reported_failure, shows_absence
 from amends.definition.faults import stated_ending, storable, unchain
 from amends.definition.filling import FillingJob
 from amends.definition.job import Job, ObserverJob
@@ -229,12 +231,15 @@ class StepJob(FillingJob):
                 reply.exception = error
         return reply
 
-    async def _read_target(self) -> dict[str, Any]:
-        """Reads the target with the snapshot hook. An error is a reading too, since the step may have deleted it."""
+    async def _read_target(self) -> Reading:
+        """Reads the target with the snapshot hook. A call that was passed a secret may have written it there."""
         try:
-            return {"value": self.tool.snapshot_codec.store(await self._ask(self.tool.action.hooks["snapshot"]))}
+            stored = self.tool.snapshot_codec.store(await self._ask(self.tool.action.hooks["snapshot"]))
         except Exception as error:
-            return {"error": type(error).__name__}
+            return {"gone": True} if shows_absence(error) else {"error": type(error).__name__}
+        if "secret" in map(kind_of, (self.request.arguments or {}).values()):
+            return {"digest": digest(self.request.step, self.bindings.memory.salt, plain(stored))}
+        return {"value": stored}
 
     async def _version(self, stored: Any) -> Any:
         """Returns a value's version as plain JSON, or None if it has none, like a target that is gone."""

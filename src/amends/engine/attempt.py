@@ -161,7 +161,10 @@ def look_up(run: Run, step: Step, call: CallState) -> Procedure[None]:
         if call.kind == "action":
             run.replies[step.name] = reply
         found = {"result": reply.value, "unstored": reply.unstored, "external_id": reply.external_id}
-        run.emit(looked_up(answer="found", after=reply.after, **found))
+        # A target that is read long after the call, as after a crash, may hold someone else's change by now.
+        is_prompt = all(asked_at <= (each.deadline or each.ended) + call.rules.settle for each in call.doubts)
+        after = reply.after if is_prompt or reply.after is None else {"error": "it was read too late"}
+        run.emit(looked_up(answer="found", after=after, **found))
     elif reply.ending != "absent":
         again_at = None if reply.delay is None or call.unanswered else run.now + reply.delay
         run.emit(looked_up(answer="none", error=reply.error, again_at=again_at))

@@ -231,16 +231,17 @@ class Gates:
     def _guard_with_snapshot(self) -> Procedure[None]:
         """Reads the target with the snapshot hook, and compares it with the reading that followed the action.
 
-        A success on a person's word has no such reading, so any change since the snapshot may be someone else's.
+        Where that reading is missing, as after a person's word, any change since the snapshot may be someone else's.
         """
         effect = self.step.action.effect
         if effect is None or (effect.after is None and effect.evidence != "person") or self._overwrites_anything:
             return
         reply = yield from self._ask("guard")
-        if not conflicts.snapshot_is_safe_to_restore(self.step, reading := reply.value):
-            if "error" in reading and reply.delay is not None:  # The target may be gone, or only out of reach.
+        reading = reply.value
+        if not conflicts.snapshot_is_safe_to_restore(self.step, reading, self.run.state.steps.values()):
+            if "error" in reading and reply.delay is not None:
                 raise self._postpone(f"its snapshot failed: {reading['error']}", self.run.now + reply.delay)
-            if effect.after is None:
+            if effect.after is None or "error" in effect.after:
                 message = "its target has changed since its snapshot, and nothing shows that the step alone changed it"
                 changes = conflicts.diff(self.step.snapshot, reading.get("value"))
                 raise self._hold_back(ev.ConflictFound, message, seen=[reading], diff=changes)

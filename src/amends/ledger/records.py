@@ -5,7 +5,6 @@ follow on a second line with a salt that nobody can predict, and the first line 
 can be erased while the chain still verifies, and what remains does not let anyone guess them.
 """
 
-import re
 from collections.abc import Iterable
 from hashlib import sha256
 from typing import get_args
@@ -18,7 +17,6 @@ from amends.ledger import format_1
 
 _MARK = b'{"format":%d,' % ev.FORMAT_VERSION
 _WITH_VALUES = _MARK + b'"values":"'
-_FORMAT = re.compile(rb'\{"format":(\d+),')
 _DIGEST = slice(len(_WITH_VALUES), len(_WITH_VALUES) + 64)
 _AFTER_SALT = len('["",') + 32
 
@@ -54,8 +52,12 @@ def encode(event: ev.Event, secret: bytes) -> tuple[bytes, bytes]:
 def values_fit(chained: bytes, values: bytes) -> bool:
     """Whether a record has exactly the values whose digest is chained."""
     if not chained.startswith(_WITH_VALUES):
-        return not values
+        return not values or _is_newer(chained)  # `decode` refuses a newer record, and says why.
     return chained[_DIGEST] == sha256(values).hexdigest().encode()
+
+
+def _is_newer(chained: bytes) -> bool:
+    return chained.startswith(b'{"format":') and not chained.startswith(_MARK)
 
 
 def decode(bodies: Iterable[bytes]) -> list[ev.Event]:
@@ -64,12 +66,12 @@ def decode(bodies: Iterable[bytes]) -> list[ev.Event]:
     try:
         for body in bodies:
             chained, _, values = body.partition(b"\n")
-            if values:
+            if values and chained.startswith(_MARK):
                 events.append(_decode(b"%b,%b" % (values[_AFTER_SALT:-2], chained[_DIGEST.stop + 2 :])))
             elif chained.startswith(_MARK):
                 events.append(_decode(b"{" + chained[len(_MARK) :]))
-            elif newer := _FORMAT.match(chained):
-                raise UnknownEvent(f"it is in format {int(newer[1])}")
+            elif _is_newer(chained):
+                raise UnknownEvent("it is in a newer format")
             else:
                 events.append(format_1.upgrade(msgspec.json.decode(chained), events))
     except (msgspec.MsgspecError, KeyError, TypeError) as error:

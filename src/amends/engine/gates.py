@@ -238,6 +238,10 @@ class Gates:
             return
         reply = yield from self._ask("guard")
         reading = reply.value
+        if self.step.had_late_news and "conflict" not in self.call.forced and self._snapshot_was_undone():
+            message = "it landed late, and its snapshot holds a change that the run has undone since"
+            changes = conflicts.diff(self.step.snapshot, reading.get("value"))
+            raise self._hold_back(ev.ConflictFound, message, seen=[reading], diff=changes)
         if not conflicts.snapshot_is_safe_to_restore(self.step, reading, self.run.state.steps.values()):
             if "error" in reading and reply.delay is not None:
                 raise self._postpone(f"its snapshot failed: {reading['error']}", self.run.now + reply.delay)
@@ -246,6 +250,13 @@ class Gates:
                 changes = conflicts.diff(self.step.snapshot, reading.get("value"))
                 raise self._hold_back(ev.ConflictFound, message, seen=[reading], diff=changes)
             raise self._conflict(reading, conflicts.diff(effect.after.get("value"), reading.get("value")))
+
+    def _snapshot_was_undone(self) -> bool:
+        """Whether an earlier step on the same target has been compensated ahead of this one."""
+        step = self.step
+        others = (other for other in self.run.state.steps.values() if other.target == step.target)
+        undoings = (other.compensation for other in others if other.acted_at < step.acted_at)
+        return any(undoing is not None and undoing.may_have_effect for undoing in undoings)
 
     def _sources(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What a step's parameters are filled from: input fields, and the results of the steps that it uses."""

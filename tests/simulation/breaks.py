@@ -68,7 +68,7 @@ BREAKS = [
 
     Break("no reread check", '($, «"reread" in $»),', "False"),
     Break("no guard by the snapshot", "($, «$.guarded_by_snapshot» and", "False"),
-    Break("calls on one target overlap", "($, «$.orders_target»),", "False"),
+    Break("calls on one target overlap", "($, «$.orders_target»),", "False", f"{BEHAVIOUR}/test_targets.py"),
     Break("a target is undone in any order", 'is not None and «$.orders_target»: yield "target"', "False",
           f"{BEHAVIOUR}/test_targets.py"),
     Break("oldest compensated first", "«-»($.succeeded_seq or $.revision)", ""),

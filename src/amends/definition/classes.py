@@ -39,8 +39,9 @@ def field_names(cls: Any) -> frozenset[str]:
 
 def describe(cls: type) -> dict[str, Any]:
     """Returns the entries of a tag that identify a class, and remembers the class for `find`."""
-    _seen[name_of(cls), field_names(cls)] = cls
-    return {"class": name_of(cls), "bases": list(_bases(cls))} if _bases(cls) else {"class": name_of(cls)}
+    name, bases = name_of(cls), _bases(cls)
+    _seen[name, field_names(cls)] = cls
+    return {"class": name, "bases": list(bases)} if bases else {"class": name}
 
 
 @lru_cache(maxsize=1024)

@@ -63,7 +63,7 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
     """
     if one is other:
         return True
-    cls = type(one)
+    cls: Any = type(one)
     if cls is not type(other):
         if not (or_base and isinstance(one, type(other))):
             return False
@@ -72,10 +72,10 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
     elif cls is str or cls is int:
         return bool(one == other)
     elif cls is not list and cls is not dict:
+        if _is_model(cls):
+            return _same_models(one, other)
         if isinstance(one, Enum) or not same(_attributes(one), _attributes(other)):
             return False
-        if isinstance(one, BaseModel):
-            return True
     if isinstance(one, (list, tuple, deque)):
         return len(one) == len(other) and all(same(*pair, or_base=or_base) for pair in zip(one, other, strict=True))
     if isinstance(one, dict):
@@ -94,13 +94,28 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
     return bool(equal.all() if hasattr(equal, "all") else equal)  # an array compares item by item
 
 
+@lru_cache(maxsize=1024)
+def _is_model(cls: Any) -> bool:
+    return issubclass(cls, BaseModel)
+
+
+def _same_models(one: BaseModel, other: BaseModel) -> bool:
+    if one.__pydantic_fields_set__ != other.__pydantic_fields_set__:
+        return False
+    for name in ("__pydantic_extra__", "__pydantic_private__"):
+        mine, theirs = getattr(one, name), getattr(other, name)
+        if (mine or theirs) and not same(mine, theirs):
+            return False
+    return _same_items(_attributes(one) or {}, _attributes(other) or {}, False)
+
+
 def _same_items(one: dict[Any, Any], other: dict[Any, Any], or_base: bool) -> bool:
     if len(one) != len(other):
         return False
     keys = {key: key for key in other}
     for key, value in one.items():
         if type(key) is str and keys.get(key) is key:
-            if not same(value, other[key], or_base=or_base):
+            if value is not other[key] and not same(value, other[key], or_base=or_base):
                 return False
             continue
         candidates = [keys[key]] if key in keys else keys  # a key that holds NaN equals no other
@@ -121,14 +136,11 @@ def _attributes(value: Any) -> dict[str, Any] | None:
     if (layout := _layout(cls)) is None:
         return None
     slots, caches = layout
-    found = {name: each for name, each in getattr(value, "__dict__", {}).items() if name not in caches}
-    found |= {name: getattr(value, name, None) for name in slots}
-    if isinstance(value, BaseModel):
-        found["<model>"] = [
-            sorted(value.model_fields_set),
-            value.model_extra or None,
-            value.__pydantic_private__ or None,
-        ]
+    found = dict(getattr(value, "__dict__", ()))
+    for name in caches:
+        found.pop(name, None)
+    for name in slots:
+        found[name] = getattr(value, name, None)
     return found or None
 
 

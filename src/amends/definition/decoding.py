@@ -15,6 +15,8 @@ from amends.definition.contents import Unstorable
 from amends.definition.encoding import COLLECTIONS, FACTORIES, adapter
 from amends.definition.scalars import SCALARS, Tag
 
+_NESTED = (list, dict)
+_COLLECTION_TYPES = frozenset(COLLECTIONS.values())
 _FITS: dict[str, Callable[[type], bool]] = {
     "enum": lambda cls: issubclass(cls, Enum),
     "root": lambda cls: issubclass(cls, RootModel),
@@ -32,6 +34,7 @@ class Decoder:
 
     def __init__(self, annotated: Collection[type], *, as_data: bool = False, verbatim: bool = False) -> None:
         self._annotated, self._as_data, self._verbatim = annotated, as_data, verbatim
+        self._found: dict[tuple[str, str], type] = {}  # These are the annotated classes that tags have named.
 
     def decode(self, stored: Any) -> Any:
         if type(stored) is list:
@@ -39,7 +42,7 @@ class Decoder:
         if type(stored) is not dict:
             return stored
         if TAG not in stored:
-            return {name: self.decode(each) for name, each in stored.items()}
+            return {name: self.decode(each) if type(each) in _NESTED else each for name, each in stored.items()}
         kind = stored[TAG]
         if kind == "verbatim":
             return Decoder(self._annotated, as_data=self._as_data, verbatim=True).decode(stored["value"])
@@ -87,9 +90,15 @@ class Decoder:
 
     def _instance(self, tag: Tag) -> Any:
         kind, value = tag[TAG], self.decode(tag["value"])
-        names = tag.get("names", {})
-        values = {names.get(name, name): each for name, each in value.items()} if kind in ("model", "dataclass") else {}
-        cls = find(tag["class"], ["root"] if kind == "root" else values, _FITS[kind], self._annotated)
+        values, unset = value if kind in ("model", "dataclass") else {}, set(tag.get("unset", ()))
+        if names := tag.get("names"):
+            values = {names.get(name, name): each for name, each in values.items()}
+            unset = {names.get(name, name) for name in unset}
+        cls: Any = self._found.get((kind, tag["class"]))
+        if cls is None:
+            cls = find(tag["class"], ["root"] if kind == "root" else values, _FITS[kind], self._annotated)
+            if cls in self._annotated:
+                self._found[kind, tag["class"]] = cls
         if kind == "enum":
             return cls(value)
         if kind == "root":
@@ -97,7 +106,7 @@ class Decoder:
         if kind == "dataclass":
             return self._dataclass(cls, values)
         if kind == "model":
-            return self._model(cls, values, {names.get(name, name) for name in tag.get("unset", ())})
+            return self._model(cls, values, unset)
         built = adapter(cls).validate_json(to_json(value))
         if "set" in tag:
             object.__setattr__(built, "__pydantic_fields_set__", set(tag["set"]))
@@ -106,17 +115,22 @@ class Decoder:
     def _model(self, cls: type[BaseModel], values: dict[str, Any], unset: set[str]) -> BaseModel:
         """Fields keep their stored values, which a factory, a validator or a new default would otherwise change."""
         declared = cls.__pydantic_fields__
-        required = {name for name, field in declared.items() if field.is_required()}
         if self._verbatim:
-            _check_complete(cls, required - values.keys())
+            _check_complete(
+                cls, [name for name, field in declared.items() if field.is_required() and name not in values]
+            )
             built, kept = BaseModel.model_construct.__func__(cls, **values), set(values)  # type: ignore[attr-defined]
         else:
-            kept = unset - required
-            given = {name: each for name, each in values.items() if name not in kept}
+            kept = (
+                {name for name in unset if name not in declared or not declared[name].is_required()} if unset else set()
+            )
+            given = {name: each for name, each in values.items() if name not in kept} if kept else values
             built = cls.model_validate(given, by_alias=False, by_name=True)
-            kept |= _unconverted(built, given)
-        vars(built).update({name: values[name] for name in kept & declared.keys()})
-        present = declared.keys() | (built.model_extra or {}).keys()
+            kept.update(_unconverted(built, given))
+        own, extra = vars(built), built.__pydantic_extra__
+        for name in kept & declared.keys():
+            own[name] = values[name]
+        present = declared.keys() | extra.keys() if extra else declared.keys()
         object.__setattr__(built, "__pydantic_fields_set__", (values.keys() & present) - unset)
         return built  # type: ignore[no-any-return]
 
@@ -144,7 +158,7 @@ def _unconverted(built: Any, given: dict[str, Any]) -> set[str]:
     return {
         name
         for name in given.keys() - serialized_fields(cls)
-        if type(getattr(built, name, None)) is type(given[name]) and type(given[name]) not in COLLECTIONS.values()
+        if type(getattr(built, name, None)) is type(given[name]) and type(given[name]) not in _COLLECTION_TYPES
     }
 
 

@@ -26,6 +26,7 @@ COLLECTIONS: dict[str, Any] = {
 FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, tuple, deque, Decimal, Counter)}
 
 _KINDS = {cls: kind for kind, cls in COLLECTIONS.items()} | {scalar.type: kind for kind, scalar in SCALARS.items()}
+_ONLY_TEXT = frozenset({str})
 _DEEPEST = 190  # a JSON parser stops at 200 levels, and an event holds its values a few levels down
 
 
@@ -40,8 +41,8 @@ def encode(value: Any, depth: int = 0) -> Any:
         raise Unstorable("it is nested too deeply, or holds itself")
     if cls is list:
         return [encode(each, depth + 1) for each in value]
-    if cls is dict and TAG not in value and all(type(key) is str for key in value):
-        return {key: encode(each, depth + 1) for key, each in value.items()}
+    if cls is dict and TAG not in value and _ONLY_TEXT.issuperset(map(type, value)):
+        return {key: each if type(each) is str else encode(each, depth + 1) for key, each in value.items()}
     return _tagged(value, depth + 1)
 
 
@@ -57,6 +58,8 @@ def could_be_masked(value: Any) -> bool:
 
 def _tagged(value: Any, depth: int) -> Tag:
     cls = type(value)
+    if (kind := _KINDS.get(cls)) in SCALARS:
+        return {TAG: kind, **SCALARS[kind].write(value)}
     if isinstance(value, SECRETS) or hasattr(cls, "__next__"):
         check_parts(value)
     if isinstance(value, Enum):
@@ -116,30 +119,37 @@ def _record(value: Any, depth: int) -> Tag:
     """Writes a model or a dataclass field by field, under the names that its JSON would have."""
     cls: Any = type(value)
     declared: dict[str, FieldInfo] = getattr(cls, "__pydantic_fields__", {})
-    if isinstance(value, BaseModel):
-        live = {name: each for name, each in vars(value).items() if name in declared} | (value.model_extra or {})
+    is_model = isinstance(value, BaseModel)
+    if is_model:
+        live = {name: each for name, each in vars(value).items() if name in declared} | (value.__pydantic_extra__ or {})
     else:
         live = {field.name: getattr(value, field.name) for field in fields(value) if hasattr(value, field.name)}
     written = _serialized(value, live) if serialized_fields(cls) else live
-    if isinstance(value, RootModel):
+    if is_model and cls.__pydantic_root_model__:
         return {TAG: "root", "value": encode(written["root"], depth), **describe(cls)}
-    shown = {name: (name in declared and declared[name].serialization_alias) or name for name in written}
-    tag: Tag = {
-        TAG: "model" if isinstance(value, BaseModel) else "dataclass",
-        "value": encode({shown[name]: each for name, each in written.items()}, depth),
-        **describe(cls),
-    }
-    if isinstance(value, BaseModel) and cls.model_config.get("ser_json_bytes", "utf8") == "utf8":
-        for name in (name for name, each in written.items() if type(each) is bytes and TAG not in written):
+    aliases = _aliases(cls)
+    shown = {aliases.get(name, name): each for name, each in written.items()} if aliases else written
+    tag: Tag = {TAG: "model" if is_model else "dataclass", "value": encode(shown, depth), **describe(cls)}
+    if is_model and bytes in map(type, written.values()) and cls.model_config.get("ser_json_bytes", "utf8") == "utf8":
+        for name in (name for name, each in shown.items() if type(each) is bytes and TAG not in written):
             with suppress(UnicodeDecodeError):  # a model's JSON shows its bytes as text
-                tag["value"][shown[name]] = {TAG: "bytes", "value": written[name].decode(), "utf8": True}
-    unset = [name for name in written if name not in value.model_fields_set] if isinstance(value, BaseModel) else []
-    details = {
-        "names": {alias: name for name, alias in shown.items() if alias != name},
-        "unset": [shown[name] for name in unset],
-        "generated": [shown[name] for name in unset if not _is_default(declared.get(name), live[name])],
-    }
-    return tag | {name: detail for name, detail in details.items() if detail}
+                tag["value"][name] = {TAG: "bytes", "value": shown[name].decode(), "utf8": True}
+    if aliases and (names := {aliases[name]: name for name in written if name in aliases}):
+        tag["names"] = names
+    if is_model and not value.__pydantic_fields_set__.issuperset(written):
+        unset = [name for name in written if name not in value.__pydantic_fields_set__]
+        tag["unset"] = [aliases.get(name, name) for name in unset]
+        if generated := [name for name in unset if not _is_default(declared.get(name), live[name])]:
+            tag["generated"] = [aliases.get(name, name) for name in generated]
+    return tag
+
+
+@lru_cache(maxsize=1024)
+def _aliases(cls: Any) -> dict[str, str]:
+    """Returns the names that a class's JSON has for its fields, where they differ."""
+    declared: dict[str, FieldInfo] = getattr(cls, "__pydantic_fields__", {})
+    aliases = ((name, field.serialization_alias) for name, field in declared.items())
+    return {name: alias for name, alias in aliases if alias and alias != name}
 
 
 def _serialized(value: Any, live: dict[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,16 @@
 """The default target of a call: what it is taken to act on when its step has no `target` hook."""
 
-import dataclasses
 import hashlib
 import inspect
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from pydantic import BaseModel
-
-from amends.core.values import is_withheld
+from amends.core.values import TAG, is_withheld
 from amends.definition.arguments import Arguments, kind_of
 from amends.definition.contents import comparable
-from amends.definition.encoding import encode
 from amends.definition.tool import Tool
 from amends.definition.values import Unstorable
 
@@ -22,52 +18,66 @@ from amends.definition.values import Unstorable
 def default_target(tool: Tool, arguments: Mapping[str, Any]) -> str:
     """Returns a digest of the tool and of the stored arguments that name its target."""
     snapshot = tool.action.hooks.get("snapshot")
-    names = (name for name in (*tool.parameters, *arguments) if name in arguments)
-    ordered = {name: _with_default(tool, name, arguments[name]) for name in names}
+    ordered = {
+        name: _with_default(tool, name, arguments[name]) for name in (*tool.parameters, *arguments) if name in arguments
+    }
     if snapshot is not None and not snapshot.takes_any_keyword:
         named = [_comparable(tool, name, stored) for name, stored in ordered.items() if name in snapshot.defaults]
     else:
-        named = list(_through_first_text(_leading_values(tool, ordered)))
+        named = _through_first_text(tool, ordered)
     return "#" + hashlib.sha256(json.dumps([_namespace(tool), named], sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _with_default(tool: Tool, name: str, stored: Any) -> Any:
     """A call has the same target whether or not it spells out a default."""
-    if kind_of(stored) == "default" and name in tool.default_digests and name not in tool.unrecorded:
+    if name in tool.default_digests and kind_of(stored) == "default" and name not in tool.unrecorded:
         with suppress(Unstorable):
             return tool.codec(name).store(tool.parameters[name])
     return stored
 
 
 def _comparable(tool: Tool, name: str, stored: Any) -> Any:
-    return stored if is_withheld(stored) else tool.codec(name).comparable(stored)
+    try:
+        return stored if is_withheld(stored) else tool.codec(name).comparable(stored)
+    except Unstorable:  # It does not fit today's type, which is no reason to refuse the call here.
+        return stored
 
 
-def _leading_values(tool: Tool, arguments: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Yields each argument as its live value and its comparable form. A lone model or mapping yields its parts."""
-    is_default = Arguments(tool, "").is_default
-    is_alone = sum(not (is_withheld(stored) or is_default(name, stored)) for name, stored in arguments.items()) == 1
+def _through_first_text(tool: Tool, arguments: Mapping[str, Any]) -> list[Any]:
+    """Returns the leading arguments in their comparable forms, or the leading parts of a lone model or mapping."""
+    leading = []
     for name, stored in arguments.items():
-        value = None if is_withheld(stored) else tool.codec(name).load(stored)
-        if is_alone:
-            with suppress(Unstorable):  # Only its holder can store such a part, so the whole value names the target.
-                yield from ((part, comparable(encode([key, part]))) for key, part in _parts(value))
-        yield value, _comparable(tool, name, stored)
-
-
-def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
-    """Returns the fields of a model or a dataclass, or the items of a mapping."""
-    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
-        names = type(value).model_fields if isinstance(value, BaseModel) else value.__dataclass_fields__
-        return ((name, getattr(value, name, None)) for name in names)
-    return value.items() if isinstance(value, Mapping) else ()
-
-
-def _through_first_text(values: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
-    for value, spelled in values:
-        yield spelled
+        value = _unwrapped(stored)
+        if type(value) is dict and (parts := _parts(value)) and _is_alone(tool, arguments):
+            for key, part in parts.items():
+                leading.append([key, comparable(part)])
+                if type(part) is str:
+                    return leading
+        leading.append(_comparable(tool, name, stored))
         if type(value) is str:
-            return
+            break
+    return leading
+
+
+def _unwrapped(stored: Any) -> Any:
+    while type(stored) is dict and stored.get(TAG) in ("verbatim", "root"):
+        stored = stored["value"]
+    return stored
+
+
+def _parts(stored: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the fields of a model or a dataclass, or the items of a mapping."""
+    if TAG not in stored:
+        return stored
+    inner = stored.get("value")
+    if type(inner) is not dict:
+        return None
+    return inner if "keys" in stored else _parts(inner)
+
+
+def _is_alone(tool: Tool, arguments: Mapping[str, Any]) -> bool:
+    is_default = Arguments(tool, "").is_default
+    return sum(not (is_withheld(stored) or is_default(name, stored)) for name, stored in arguments.items()) == 1
 
 
 def _namespace(tool: Tool) -> str:

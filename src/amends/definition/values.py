@@ -50,6 +50,10 @@ class Codec:
         return [part for part in parts if isinstance(part, type) and part.__module__ not in ("builtins", "typing")]
 
     @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._classes)
+
+    @cached_property
     def _has_serializer(self) -> bool:
         return has_serializer(self.annotation)
 
@@ -115,6 +119,8 @@ class Codec:
         try:
             if self.annotation is Any:
                 return Decoder(()).decode(stored)
+            if type(stored) is dict and TAG in stored:
+                return self._rebuilt(stored)
             text = to_json((stored,))
             return self._rebuilt(stored) if _has_tags(text) else _repeatable(self._json.validate_json(text)[0])
         except Exception as error:
@@ -122,6 +128,11 @@ class Codec:
 
     def restore(self, stored: Any, loaded: Any) -> Any:
         """The stored form of what `load` made of another type's value, so that the ledger holds what is passed."""
+        if loaded is stored:
+            return stored
+        with suppress(Exception):  # If it is written just as it was read, it is known to load as it is.
+            if to_json(encode(loaded)) == to_json(stored):
+                return stored
         try:
             return self.dump(loaded)
         except Unstorable:
@@ -174,7 +185,7 @@ class Codec:
     def _rebuilt(self, stored: Any) -> Any:
         """Returns the stored value itself if the annotation accepts it, and otherwise converts its data."""
         try:
-            value = Decoder(self._classes).decode(stored)
+            value = self._decoder.decode(stored)
         except Exception as error:
             return self._as_renamed(stored, error)
         try:

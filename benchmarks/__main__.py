@@ -7,8 +7,8 @@ import time
 from benchmarks import measure
 
 NAMES = (
-    "machine", "peers", "syncs", "overhead", "framework_calls", "contention", "long_runs", "large_ledger", "audit",
-    "worker", "startup", "postgres", "temporal", "console_pages",
+    "machine", "peers", "syncs", "overhead", "framework_calls", "contention", "long_runs", "growth", "crowds",
+    "large_ledger", "audit", "worker", "startup", "postgres", "temporal", "console_pages",
 )  # fmt: skip
 
 

@@ -61,7 +61,7 @@ def callers(options: measure.Options) -> None:
             f"{threaded.work.at_once} threads": partial(rate, many, threaded, seconds),
             f"{processes} processes": in_processes,
         }
-        measure.warm_up(turns, options)
+        measure.warm_up(turns, options, folder)
         found = measure.medians(turns, options.rounds)
     measure.table(
         "Callers on one file",

@@ -114,7 +114,7 @@ def main() -> None:
     ):
         turns = {(name, kind): partial(turn, name, kind) for name in FRAMEWORKS for kind in FUNCTIONS}
         turns["bare", ""] = lambda: (2 * measure.seconds_each(commit, options.size(1_000, 2)), 0.0)
-        measure.warm_up(turns, options)
+        measure.warm_up(turns, options, folder)
         found = {
             key: [*map(median, zip(*rounds, strict=True))]
             for key, rounds in measure.interleaved(turns, options.rounds).items()

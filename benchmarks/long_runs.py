@@ -54,6 +54,7 @@ def main() -> None:
                 world = TimedWorld(Work(steps=steps, fails=True))
                 saga = saga_of(world) if kind == "saga" else None
                 turns[steps] = partial(step_costs, orchestrator, world, saga, runs)
+            measure.warm_up({SHORT: turns[SHORT]}, options, folder)
             found = measure.interleaved(turns, options.rounds)
         for index, way in enumerate(("forward", "back")):
             few, many = (statistics.median(costs[index] for costs in found[steps]) for steps in (SHORT, long))

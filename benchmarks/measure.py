@@ -18,6 +18,7 @@ Name = TypeVar("Name", bound=Hashable)
 Figure = TypeVar("Figure")
 
 ROUNDS = 5
+MOST_WARMING_ROUNDS = 100
 UNAVAILABLE = 77  # the exit status of a benchmark that lacks a program or package
 
 
@@ -92,9 +93,24 @@ def medians(contenders: Mapping[Name, Callable[[], float]], rounds: int) -> dict
     return {name: statistics.median(figures) for name, figures in interleaved(contenders, rounds).items()}
 
 
-def warm_up(contenders: Mapping[Name, Callable[[], object]], options: Options) -> None:
-    """One round that does not count. Syncs cost more while a new WAL file grows, and caches start empty."""
-    interleaved(contenders, 0 if options.quick else 1)
+def warm_up(contenders: Mapping[Name, Callable[[], object]], options: Options, folder: Path | None = None) -> None:
+    """Run a round that does not count, and more until each SQLite file in `folder` is past its first checkpoint.
+
+    Until then every sync also grows the file's WAL, and takes about twice as long.
+    """
+    if options.quick:
+        return
+    for _ in range(MOST_WARMING_ROUNDS):
+        interleaved(contenders, 1)
+        if folder is None or all(map(is_reused, folder.glob("*-wal"))):
+            return
+    raise RuntimeError(f"a SQLite file in {folder} had no checkpoint in {MOST_WARMING_ROUNDS} rounds")
+
+
+def is_reused(wal: Path) -> bool:
+    """Whether commits have gone back to the start of that WAL, as the count of checkpoints in its header shows."""
+    with wal.open("rb") as file:
+        return any(file.read(16)[12:])
 
 
 def peak_megabytes() -> float:
@@ -103,16 +119,23 @@ def peak_megabytes() -> float:
 
 @contextmanager
 def bare_commits(path: Path, size: int = 300) -> Iterator[Callable[[], None]]:
-    """Yield a function that durably appends one row of `size` bytes: the least that any SQLite ledger must do."""
+    """Yield a function that durably appends one row of `size` bytes: the least that any SQLite ledger must do.
+
+    The file is past its first checkpoint already.
+    """
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
         database.execute("PRAGMA journal_mode=WAL")
-        database.execute("PRAGMA synchronous=FULL")
+        database.execute("PRAGMA synchronous=OFF")
         database.execute("CREATE TABLE IF NOT EXISTS events (id INTEGER PRIMARY KEY, body TEXT)")
         row = ("x" * size,)
 
         def commit() -> None:
             database.execute("INSERT INTO events (body) VALUES (?)", row)
 
+        while not is_reused(Path(f"{path}-wal")):
+            commit()
+        database.execute("PRAGMA synchronous=FULL")
+        commit()  # It syncs what the warming left unsynced.
         yield commit
 
 

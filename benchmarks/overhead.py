@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from amends import MemoryLedger, Orchestrator, compensable
 from benchmarks import measure
-from benchmarks.workload import Work, World, amends_on, bare_on, rate
+from benchmarks.workload import Work, World, amends_on, bare_on, rate, styled
 
 CALLS = 20  # in each scope
 
@@ -25,7 +26,7 @@ def sagas(options: measure.Options, fails: bool) -> list[list[str]]:
             "`MemoryLedger`": in_memory,
             "bare": partial(rate, bare, world, seconds),
         }
-        measure.warm_up(turns, options)
+        measure.warm_up(turns, options, folder)
         found = measure.medians(turns, options.rounds)
     limit = 1 / found.pop("bare")
     what = "a failing saga" if fails else "a saga"
@@ -34,10 +35,15 @@ def sagas(options: measure.Options, fails: bool) -> list[list[str]]:
 
 def tool_calls(options: measure.Options) -> list[list[str]]:
     world, scopes = World(Work(steps=CALLS)), options.size(30, 1)
-    tool = compensable(compensate=world.undo)(world.act)
     atool = compensable(compensate=world.aundo)(world.aact)
 
-    def scope() -> float:
+    def in_style(style: str) -> Callable[[], object]:
+        other = World(replace(world.work, style=style))
+        other.actions = world.actions
+        action, step_options, arguments = styled(other)
+        return partial(compensable(**step_options)(action), **arguments)
+
+    def scope(tool: Callable[[], object]) -> float:
         with orchestrator.scope():
             return measure.seconds_each(tool, CALLS)
 
@@ -60,11 +66,13 @@ def tool_calls(options: measure.Options) -> list[list[str]]:
         asyncio.Runner() as runner,
     ):
         turns = {
-            "sync": partial(mean, scope),
+            "sync": partial(mean, partial(scope, in_style("plain"))),
+            "sync, pydantic models": partial(mean, partial(scope, in_style("typed"))),
+            "sync, five hooks": partial(mean, partial(scope, in_style("hooked"))),
             "async": partial(mean, lambda: runner.run(ascope())),
             "bare": lambda: 2 * measure.seconds_each(commit, 2 * CALLS * scopes),
         }
-        measure.warm_up(turns, options)
+        measure.warm_up(turns, options, folder)
         found = measure.medians(turns, options.rounds)
     limit = found.pop("bare")
     return [_row(f"a tool call in a scope, {name}", each, 2, limit) for name, each in found.items()]

@@ -1,6 +1,7 @@
 """Sagas a second on a durable local store: amends beside its peers, and beside the commits alone."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from benchmarks import measure, rivals
@@ -20,18 +21,26 @@ ROWS = {
     "1 step": Work(steps=1),
     "50 steps": Work(steps=50),
     "100 kB results": Work(result_size=100_000),
+    "pydantic models": Work(style="typed"),
+    "five hooks": Work(style="hooked"),
+    "20 ms of I/O, 1,000 at once": Work(asynchronous=True, io=0.02, at_once=1_000),
 }
 
 
 def rates(options: measure.Options, work: Work) -> dict[str, float]:
-    seconds = 0 if options.quick else 0.3
+    seconds = 0 if options.quick else 2 if work.io else 0.3
+    if options.quick:
+        work = replace(work, at_once=min(work.at_once, 8))
     with options.folder() as folder, ExitStack() as stack:
         turns = {}
         for name, opened in CONTENDERS.items():
-            if name != BARE or work.at_once == 1:  # sagas that run together share commits, so these are no limit
-                world = World(work)
-                turns[name] = partial(rate, stack.enter_context(opened(folder / name, world)), world, seconds)
-        measure.warm_up(turns, options)
+            if name == BARE and work.at_once > 1:  # Sagas that run together share commits, so these are no limit.
+                continue
+            if name in rivals.ON_THREADS and work.io:  # They would measure only how few threads they are given.
+                continue
+            world = World(work)
+            turns[name] = partial(rate, stack.enter_context(opened(folder / name, world)), world, seconds)
+        measure.warm_up(turns, options, folder)
         return measure.medians(turns, options.rounds)
 
 
@@ -44,7 +53,7 @@ def main() -> None:
     rows = []
     for label in given.row or ROWS:
         found = rates(options, ROWS[label])
-        ours, best = found["amends"], max(found[name] for name in rivals.PEERS)
+        ours, best = found["amends"], max(found[name] for name in rivals.PEERS if name in found)
         figures = [measure.number(found[name]) if name in found else "" for name in CONTENDERS]
         rows.append(
             [label, *figures, measure.ratio(ours, best), measure.ratio(found[BARE], ours) if BARE in found else ""]
@@ -55,7 +64,9 @@ def main() -> None:
         rows,
         "Four steps that do nothing, one saga at a time, unless the row says otherwise. In a failing saga the last step"
         " fails and the others are compensated. Each peer runs in its fastest style in every row, without timeouts:"
-        f" agent-saga async, safeact and DBOS sync (64 at once queue for {rivals.MOST_THREADS} threads).",
+        f" agent-saga async, safeact and DBOS sync (64 at once queue for {rivals.MOST_THREADS} threads)."
+        " Only amends's steps have models or hooks; the peers run plain steps in those rows too. The row with I/O"
+        " leaves out the peers that run on threads.",
     )
 
 

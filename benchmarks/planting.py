@@ -43,7 +43,7 @@ def plant(path: Path, numbers: range, begin: Callable[[Orchestrator], object]) -
         at, last, copies = _THEN + number * _APART, run_id(number), []
         stamp = repr(at)
         for body in map(stamp.join, parts):
-            last = chain.link(last, body.encode())
+            last = chain.link(last, body.partition("\n")[0].encode())  # Only the first line is chained.
             copies.append(Record(body, last))
         return Write(
             summary._replace(run_id=run_id(number), head=chain.head(last), started_at=at, updated_at=at), copies

@@ -124,6 +124,7 @@ def dbos_on(path: Path, world: World) -> Iterator[Contender]:
 
 
 PEERS = {"safeact": safeact_on, "agent-saga": agent_saga_on, "DBOS": dbos_on}
+ON_THREADS = ("safeact", "DBOS")
 
 
 def require() -> None:

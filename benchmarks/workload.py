@@ -7,7 +7,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from amends import Compensation, Ledger, Orchestrator, Saga, SagaFailed
 from benchmarks import measure
@@ -20,15 +24,40 @@ class Refused(Exception):
     """How the last step of a failing saga fails."""
 
 
+class Line(BaseModel):
+    sku: str
+    count: int
+
+
+class Order(BaseModel):
+    customer: str
+    lines: list[Line]
+    total: Decimal
+
+
+class Receipt(BaseModel):
+    id: str
+    amount: Decimal
+
+
+ORDER = Order(customer="c-19", lines=[Line(sku="tea", count=2), Line(sku="cup", count=1)], total=Decimal("24.50"))
+
+
 @dataclass(frozen=True)
 class Work:
     steps: int = 4
     fails: bool = False
     result_size: int = 2
     at_once: int = 1
-    # These two bind amends alone. A peer always runs in its fastest style, and without timeouts.
+    io: float = 0.0  # the seconds that each action waits for its service
+    # These bind amends alone. A peer always runs plain steps in its fastest style, and without timeouts.
+    style: Literal["plain", "typed", "hooked"] = "plain"
     asynchronous: bool = False
     timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.io and not self.asynchronous) or (self.style != "plain" and (self.asynchronous or self.fails)):
+            raise ValueError("I/O is for async steps, and a style for sync steps that succeed")
 
     @property
     def compensations(self) -> int:
@@ -59,7 +88,18 @@ class World:
     def undo(self, result: str) -> None:
         self.compensations.append(result == self.result)
 
+    def charge(self, order: Order) -> Receipt:
+        return Receipt(id=self.act(), amount=order.total)
+
+    def refund(self, result: Receipt) -> None:
+        self.undo(result.id)
+
+    def book(self, customer: str) -> str:
+        return self.act()
+
     async def aact(self) -> str:
+        if self.work.io:
+            await asyncio.sleep(self.work.io)
         return self.act()
 
     async def arefuse(self) -> str:
@@ -121,6 +161,22 @@ def on_tasks(saga: Callable[[], Awaitable[object]], at_once: int, runner: asynci
     return lambda more: runner.run(callers(more))
 
 
+def styled(world: World) -> tuple[Callable, dict[str, Any], dict[str, Any]]:
+    """Return an action in the work's style, its options, and the arguments to call it with."""
+    if world.work.style == "typed":
+        return world.charge, {"compensate": world.refund}, {"order": ORDER}
+    if world.work.style == "plain":
+        return world.act, {"compensate": world.undo}, {}
+    hooks = {
+        "check": lambda customer: True,
+        "approval": lambda customer: False,
+        "snapshot": lambda customer: {"rooms": 1},
+        "verify": lambda result: None,
+        "external_id": lambda result: result,
+    }
+    return world.book, {"compensate": world.undo, **hooks}, {"customer": "c-19"}
+
+
 def saga_of(world: World) -> Saga:
     work = world.work
     limit = {} if work.timeout is None else {"timeout": work.timeout}
@@ -128,6 +184,11 @@ def saga_of(world: World) -> Saga:
         (world.aact, world.arefuse, world.aundo) if work.asynchronous else (world.act, world.refuse, world.undo)
     )
     saga = Saga("bench")
+    if work.style != "plain":
+        action, options, _ = styled(world)
+        for number in range(work.steps):
+            saga = saga.step(f"step{number}", action, **options, **limit)
+        return saga
     for number, action in enumerate(world.plan(act, refuse)):
         saga = saga.step(f"step{number}", action, compensate=Compensation(undo, **limit), fails_on=Refused, **limit)
     return saga
@@ -136,11 +197,11 @@ def saga_of(world: World) -> Saga:
 @contextmanager
 def amends_on(ledger: Path | Ledger, world: World) -> Iterator[Contender]:
     saga, work = saga_of(world), world.work
-    expected = (SagaFailed,) if work.fails else ()
+    expected, given = (SagaFailed,) if work.fails else (), styled(world)[2] or None
 
     def run() -> None:
         with suppress(*expected):
-            orchestrator.run(saga)
+            orchestrator.run(saga, given)
 
     async def arun() -> None:
         with suppress(*expected):

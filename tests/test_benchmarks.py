@@ -1,7 +1,10 @@
 """The benchmarks that need no peer or server still run. Their figures are not judged."""
 
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,7 +23,9 @@ def python(*arguments):
     return subprocess.run([sys.executable, "-m", *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["overhead", "contention", "long_runs", "large_ledger", "audit", "worker", "startup"])
+@pytest.mark.parametrize(
+    "name", ["overhead", "contention", "long_runs", "growth", "crowds", "large_ledger", "audit", "worker", "startup"]
+)
 def test_a_benchmark_prints_a_table_and_leaves_no_file(name, tmp_path):
     done = python(f"benchmarks.{name}", "--quick", "--dir", tmp_path)
     assert done.returncode == 0, done.stderr
@@ -54,6 +59,14 @@ def test_contenders_take_turns_in_a_changing_order():
     found = measure.medians({name: lambda name=name: order.append(name) or len(order) for name in "ab"}, 3)
     assert "".join(order) == "abbaab"
     assert found == {"a": 4, "b": 3}
+
+
+def test_warming_goes_on_until_the_first_checkpoint(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "file", isolation_level=None)) as database:
+        database.executescript("PRAGMA journal_mode=WAL; PRAGMA wal_autocheckpoint=20; CREATE TABLE rows (text)")
+        write = partial(database.execute, "INSERT INTO rows VALUES ('x')")
+        measure.warm_up({"writer": write}, measure.Options(False, tmp_path), tmp_path)
+        assert 15 < database.execute("SELECT count(*) FROM rows").fetchone()[0] < 25
 
 
 def test_planted_runs_are_real(tmp_path):

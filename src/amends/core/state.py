@@ -186,6 +186,7 @@ class RunState:
             case ev.Resolved():
                 self.epoch += 1
                 self.anything_left |= event.decision == "leave"
+                self.compensation_began |= event.decision == "compensated" and event.kind == "compensation"
                 if event.problem == "pivot" and event.decision == "leave":
                     self.abandoned = True
                 elif event.problem == "pivot":

@@ -1,7 +1,7 @@
 """Large ledgers in little time: copies of one real run, each with its own id, time and hash chain."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -30,10 +30,13 @@ def run_id(number: int) -> str:
     return f"{number:028x}"  # as long as the ids that amends makes up, and like them in order of time
 
 
-def plant(path: Path, numbers: range, begin: Callable[[Orchestrator], object]) -> None:
-    """Store a copy of the run that `begin` makes under each number, through the ledger's own `write`."""
+def plant(path: Path, numbers: range, begin: Callable[[Orchestrator], object], sagas: Iterable[Saga] = ()) -> None:
+    """Store a copy of the run that `begin` makes under each number, through the ledger's own `write`.
+
+    A worker can move the copies only if their saga is among `sagas`, since any other run's code is tied to its id.
+    """
     original, chain = MemoryLedger(), Chain()
-    with Orchestrator(original, clock=FakeClock(_THEN)) as orchestrator:
+    with Orchestrator(original, sagas=sagas, clock=FakeClock(_THEN)) as orchestrator:
         begin(orchestrator)
     (listed,) = original.runs()
     summary, records = original.read(listed.run_id)

@@ -9,7 +9,7 @@ from pathlib import Path
 import amends
 from benchmarks import measure, planting
 
-BASE = "the three dependencies"
+BASE = "the dependencies"
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
         planting.plant_finished(folder / "ledger", options.size(1_000, 3))
         commands = {
             "Python alone": ["-c", "pass"],
-            BASE: ["-c", "import structlog, tenacity; from pydantic import BaseModel"],
+            BASE: ["-c", "import msgspec, structlog, tenacity; from pydantic import BaseModel"],
             "`import amends`": ["-c", "import amends"],
             "`amends runs`": ["-m", "amends", "runs", "--ledger", str(folder / "ledger")],
         }
@@ -37,7 +37,7 @@ def main() -> None:
         "Starting up",
         ["a new process with", "time", "against the dependencies"],
         [[name, measure.duration(each), measure.ratio(each, found[BASE])] for name, each in found.items()],
-        "These are structlog, tenacity and pydantic's `BaseModel`; `import pydantic` alone loads next to nothing.",
+        "These are msgspec, structlog, tenacity and pydantic's `BaseModel`; `import pydantic` alone loads next to nothing.",
     )
 
 

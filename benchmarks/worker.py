@@ -35,7 +35,7 @@ def busy(options: measure.Options) -> None:
         start, since = time.perf_counter(), 0
         with working(orchestrator) as worker:
             for done in range(batch, marks[-1] + 1, batch):
-                planting.plant(folder / "ledger", range(done - batch, done), lambda other: other.start(saga))
+                planting.plant(folder / "ledger", range(done - batch, done), lambda other: other.start(saga), [saga])
                 give_up_at = time.monotonic() + PATIENCE
                 while len(world.actions) < batch or orchestrator.runs(status="running", limit=1):
                     if worker.done() or time.monotonic() > give_up_at:

@@ -63,7 +63,7 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
     """
     if one is other:
         return True
-    cls: Any = type(one)
+    cls = type(one)
     if cls is not type(other):
         if not (or_base and isinstance(one, type(other))):
             return False
@@ -72,7 +72,7 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
     elif cls is str or cls is int:
         return bool(one == other)
     elif cls is not list and cls is not dict:
-        if _is_model(cls):
+        if isinstance(one, BaseModel):
             return _same_models(one, other)
         if isinstance(one, Enum) or not same(_attributes(one), _attributes(other)):
             return False
@@ -92,11 +92,6 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
         return _attributes(one) is not None
     equal = one == other
     return bool(equal.all() if hasattr(equal, "all") else equal)  # an array compares item by item
-
-
-@lru_cache(maxsize=1024)
-def _is_model(cls: Any) -> bool:
-    return issubclass(cls, BaseModel)
 
 
 def _same_models(one: BaseModel, other: BaseModel) -> bool:

@@ -49,7 +49,8 @@ def report(host: RunManager, stored: Stored) -> Report:
     state = agenda.state
     has_definitions = registry.tools if state.is_scope else registry.sagas
     if has_definitions and stored.summary.status in UNFINISHED and not stored.summary.owner and due(agenda) is not None:
-        return host.report(agenda, run_obstacle(registry, agenda, host.clock.now()))
+        # Looking ahead starts the moves whose time has come, so it gets a scheduler of its own.
+        return host.report(agenda, run_obstacle(registry, Agenda(state), host.clock.now()))
     return host.report(agenda)
 
 

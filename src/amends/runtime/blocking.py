@@ -45,6 +45,8 @@ def run_obstacle(registry: Registry, agenda: Agenda, now: float) -> str | None:
     memory = registry.memory_of(state)
     if reason := registry.obstacle(state, memory):
         return reason
+    if agenda.current().timed:  # Looking ahead makes due steps `moving`, which the caller's report must not show.
+        agenda = Agenda(state)
     if state.phase == "open" or state.in_flight or follow_up(agenda, now):
         return None
     moves = agenda.current().moving.items()

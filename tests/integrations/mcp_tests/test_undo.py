@@ -1,5 +1,7 @@
 """What the proxy takes as evidence, and how its undo treats a note that has changed."""
 
+import asyncio
+
 import pytest
 
 from amends import Orchestrator
@@ -111,3 +113,10 @@ async def test_a_request_can_land_until_its_deadline_unless_the_config_gives_set
             entry.event for entry in orchestrator.history(last_run(config).run_id) if entry.type == "step_added"
         )
     assert added.rules.action.lands_until_deadline is until_deadline
+
+
+async def test_an_undo_does_not_overtake_the_sessions_first_call(config, note):
+    async with connect(config) as client:
+        write = client.call_tool("write", {"name": "a", "text": "the agent's"})
+        await asyncio.gather(write, client.call_tool("amends_undo"))
+    assert (note.read_text(), last_run(config).status) == ("original", "compensated")

@@ -52,6 +52,7 @@ class Proxy:
         for binding in control_tools(lambda: session):
             self._controls.add_tool(binding.fn, **binding.kwargs)
         self._schemas: Json = {}
+        self._arrivals = asyncio.Lock()  # Calls reach the session in the order in which they came.
         self._listings: set[str | int] = set()  # ids of the `tools/list` requests that await the server
         self.calls: dict[str | int, asyncio.Task[None]] = {}
         self.introduced = asyncio.Event()  # the client has opened the connection, so we too may use it
@@ -121,6 +122,8 @@ class Proxy:
             )
         try:
             if name in NAMES:
+                async with self._arrivals:
+                    pass
                 return {"result": _wire(await self._controls.call_tool(name, arguments))}
             return (await self._call(name, arguments, params)).message
         except ToolError as error:
@@ -142,7 +145,8 @@ class Proxy:
             return _tool_error(explain(name, error, self._ledger))
 
     async def _call(self, name: str, arguments: Json, params: Json) -> Response:
-        await self._check_config(name)
+        async with self._arrivals:
+            await self._check_config(name)
         # A default target is read from the first arguments, so they go in the schema's order and not the model's.
         declared = _table(self._schemas.get(name, {}).get("properties"))
         arguments = {each: arguments[each] for each in (*declared, *arguments) if each in arguments}

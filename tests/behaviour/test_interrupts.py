@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
+from traceback import extract_stack
 
 import pytest
 
@@ -134,15 +136,22 @@ def test_keyboard_interrupt_turns_back_and_is_never_retried(app, world):
 
 
 @sync_only
-def test_a_second_interrupt_during_the_first_ones_write_frees_the_run(boot, ledger, world):
+def test_a_second_interrupt_during_the_first_ones_write_frees_the_run(boot, ledger, world, request):
     def interrupt_twice(commit):
-        if commit in (2, 3):
+        if commit == 2:
             raise KeyboardInterrupt
+        if commit == 3:  # Another thread may make that write again, while the caller waits for it.
+            eventually(lambda: "_take_back" in (each.name for each in extract_stack(sys._current_frames()[caller])))
+            signal.pthread_kill(caller, signal.SIGUSR1)
+            assert has_left.wait(PATIENCE)
 
-    saga = world.saga("flight hotel")
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, previous))
+    saga, caller, has_left = world.saga("flight hotel"), threading.get_ident(), threading.Event()
     app = boot(Tapped(ledger, before=interrupt_twice), sagas=[saga])
     with pytest.raises(KeyboardInterrupt):
         app.play(saga)
+    has_left.set()
 
     eventually(lambda: app.orchestrator.ledger.read(RUN).summary.owner is None)
     app.recover()

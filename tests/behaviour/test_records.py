@@ -103,7 +103,7 @@ def test_an_edit_to_a_line_of_values_fails_verify(run_with_values, app, ledger, 
         ('"type":"turned_back"', '"type":"rewound"', "rewound"),
         ('"type":"turned_back"', '"type":"turned_back","only":["hotel"]', "only"),
         ('"tool":"hotel"', '"tool":"hotel","lock":60', "lock"),
-        ('"format":2,"type":"finished"', '"format":3,"type":"finished"', "format 3"),
+        ('"format":2,', '"format":3,', "newer format"),
     ],
     ids=["event", "field", "rule", "format"],
 )

@@ -92,7 +92,9 @@ def _raised_inside(error: BaseException) -> Iterator[BaseException]:
 
 
 def _follows_another_request(error: BaseException) -> bool:
-    """Whether the client had, by a retry or a redirect, already sent a request that may have landed."""
+    """Whether a request may have landed before this error: one that was redirected, or that the client retried."""
+    if http_status(error) in _SEE_OTHER or _urllib_was_redirected(error):
+        return True
     if is_a(error, "botocore", "ClientError"):
         return bool(get(error, "response", "ResponseMetadata", "RetryAttempts"))
     if is_a(error, "botocore", "ConnectionError"):
@@ -105,6 +107,11 @@ def _follows_another_request(error: BaseException) -> bool:
     if is_a(headers, "httpx httpx2", "Headers") and headers.get("x-stainless-retry-count", "0") != "0":
         return True  # openai counts its retries in this header
     return _held_request_may_have_landed(error)
+
+
+def _urllib_was_redirected(error: BaseException) -> bool:
+    """urllib keeps no history, but follows a redirect from inside the handler that was given its status."""
+    return any(frame.f_locals.get("code") in _SEE_OTHER for frame in frames_in(error, "urllib"))
 
 
 def _stripe_may_have_retried(error: BaseException) -> bool:

@@ -284,6 +284,20 @@ def test_an_argument_with_a_part_that_its_type_keeps_out_of_the_ledger_is_refuse
 
 
 @in_memory
+@pytest.mark.parametrize("annotated", [True, False])
+@pytest.mark.parametrize(("value", "kept"), [(Login(password="hunter2"), Login()), (connected("hunter2"), Connected())])
+def test_a_result_is_stored_without_its_private_attributes_and_excluded_fields(app, annotated, value, kept):
+    def make():
+        return [value]
+
+    make.__annotations__, seen = {"return": list[type(value)]} if annotated else {}, []
+    saga = Saga("s").step("make", make, compensate=lambda: None)
+    app.play(saga.step("use", lambda make: seen.extend(make), compensate=lambda: None))
+    assert (app.report(RUN).status, seen) == ("completed", [kept])
+    assert "hunter2" not in ledger_text(app)
+
+
+@in_memory
 def test_a_validator_that_reads_the_calendar_does_not_change_a_stored_field(app):
     class Order(BaseModel):
         day: int
@@ -314,7 +328,8 @@ def test_a_field_is_stored_as_its_serializer_seals_it(app):
     ("first", "second", "calls"),
     [
         (Contact(email="a"), Contact(email="a"), 1),
-        (Contact(email="a"), Contact(email="a", phone=None), 2),
+        (Contact(email="a"), Contact(email="a", phone=None), 1),  # A twin is not made while the first is in doubt.
+        (Contact(email="a"), Contact(email="a", phone="1"), 2),
         (Contact(email="a"), Lookalike(email="a"), 2),
         (b"abc", "YWJj", 2),
         ({1: "a"}, {"1": "a"}, 2),

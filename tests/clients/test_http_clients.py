@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 
+from amends import MemoryLedger, Orchestrator, compensable
 from amends.integrations.http import classify
 from support.http_server import CUT_BODY, DROP, DROP_AND_DIE, HANG
 
@@ -178,6 +179,43 @@ def test_a_redirect_may_follow_a_request_that_was_carried_out(service, send, clo
     assert outcome(lambda: send(service.url)) == status
     service.script = [(redirect, {"Location": f"http://127.0.0.1:{closed_port}/"})]
     assert outcome(lambda: send(service.url)) == status
+
+
+@only("httpx", "requests", "aiohttp", "urllib", "openai")
+@pytest.mark.parametrize("redirect", [301, 302, 303])
+def test_an_error_on_the_next_page_says_nothing_of_the_request(service, send, closed_port, redirect):
+    for target, then in (("/next", [404]), (f"http://127.0.0.1:{closed_port}/", [])):
+        service.script = [(redirect, {"Location": target}), *then]
+        assert outcome(lambda: send(service.url)) == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("redirect", "status"), [(301, "unknown"), (302, "unknown"), (303, "unknown"), (307, "failed")]
+)
+def test_a_redirect_that_is_not_followed_is_judged_alike(service, redirect, status):
+    httpx = need("httpx")
+    service.script = [(redirect, {"Location": "/next"})]
+    assert outcome(lambda: httpx.post(service.url, verify=False).raise_for_status()) == status
+
+
+@only("openai")
+def test_a_clients_result_is_stored_and_can_be_passed_on(service, send):
+    openai = need("openai")
+    service.script, service.body = [(200, {"x-request-id": "req_1"})], b'{"id": "batch_1"}'
+
+    @compensable(compensate=lambda: None)
+    def cancel():
+        with openai.OpenAI(base_url=service.url, api_key="dummy") as client:
+            return client.batches.cancel("batch_1")
+
+    @compensable(compensate=lambda: None)
+    def note(batch) -> str:
+        return batch.id
+
+    with Orchestrator(MemoryLedger()).scope() as scope:
+        assert (batch := cancel())._request_id == "req_1"
+        assert note(batch) == "batch_1"
+    assert scope.report.steps["cancel"].result["id"] == "batch_1"
 
 
 @pytest.mark.parametrize("then", ["refused", "not connected"])

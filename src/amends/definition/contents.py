@@ -56,10 +56,11 @@ def check_parts(value: Any) -> None:
             raise Unstorable("it holds an iterator, which storing would use up; make that a list")
 
 
-def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
+def same(one: Any, other: Any, *, or_base: bool = False, public: bool = False) -> bool:
     """True if two values are equal at every depth, in class, zone, set fields and attributes too.
 
-    With `or_base`, `other` may have a base class in place of a subclass that reads the same.
+    With `or_base`, `other` may have a base class in place of a subclass that reads the same. With `public`, a model's
+    private attributes and excluded fields do not count.
     """
     if one is other:
         return True
@@ -73,15 +74,17 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
         return bool(one == other)
     elif cls is not list and cls is not dict:
         if isinstance(one, BaseModel):
-            return _same_models(one, other)
-        if isinstance(one, Enum) or not same(_attributes(one), _attributes(other)):
+            return _same_models(one, other, public)
+        if isinstance(one, Enum) or not same(_attributes(one), _attributes(other), public=public):
             return False
     if isinstance(one, (list, tuple, deque)):
-        return len(one) == len(other) and all(same(*pair, or_base=or_base) for pair in zip(one, other, strict=True))
+        return len(one) == len(other) and all(
+            same(*pair, or_base=or_base, public=public) for pair in zip(one, other, strict=True)
+        )
     if isinstance(one, dict):
-        return _same_items(one, other, or_base)
+        return _same_items(one, other, or_base, public)
     if isinstance(one, set | frozenset):
-        return _same_items(dict.fromkeys(one), dict.fromkeys(other), or_base)
+        return _same_items(dict.fromkeys(one), dict.fromkeys(other), or_base, public)
     if isinstance(one, datetime | time):
         return (one.isoformat(), one.fold, zone_of(one)) == (other.isoformat(), other.fold, zone_of(other))
     if isinstance(one, float | complex) or (isinstance(one, Decimal) and one.is_nan()):
@@ -94,28 +97,35 @@ def same(one: Any, other: Any, *, or_base: bool = False) -> bool:
     return bool(equal.all() if hasattr(equal, "all") else equal)  # an array compares item by item
 
 
-def _same_models(one: BaseModel, other: BaseModel) -> bool:
-    if one.__pydantic_fields_set__ != other.__pydantic_fields_set__:
+def _same_models(one: BaseModel, other: BaseModel, public: bool) -> bool:
+    """A private attribute that its class does not declare is a client's note, like `_request_id`, and never counts."""
+    excluded = {name for name, field in type(one).__pydantic_fields__.items() if field.exclude} if public else ()
+    if not (one.__pydantic_fields_set__ ^ other.__pydantic_fields_set__).issubset(excluded):
         return False
-    for name in ("__pydantic_extra__", "__pydantic_private__"):
+    for name in ("__pydantic_extra__",) if public else ("__pydantic_extra__", "__pydantic_private__"):
         mine, theirs = getattr(one, name), getattr(other, name)
-        if (mine or theirs) and not same(mine, theirs):
+        if (mine or theirs) and not same(mine, theirs, public=public):
             return False
-    return _same_items(_attributes(one) or {}, _attributes(other) or {}, False)
+    mine, theirs = (
+        {name: each for name, each in (_attributes(model) or {}).items() if name[0] != "_" and name not in excluded}
+        for model in (one, other)
+    )
+    return _same_items(mine, theirs, False, public)
 
 
-def _same_items(one: dict[Any, Any], other: dict[Any, Any], or_base: bool) -> bool:
+def _same_items(one: dict[Any, Any], other: dict[Any, Any], or_base: bool, public: bool) -> bool:
     if len(one) != len(other):
         return False
     keys = {key: key for key in other}
     for key, value in one.items():
         if type(key) is str and keys.get(key) is key:
-            if value is not other[key] and not same(value, other[key], or_base=or_base):
+            if value is not other[key] and not same(value, other[key], or_base=or_base, public=public):
                 return False
             continue
         candidates = [keys[key]] if key in keys else keys  # a key that holds NaN equals no other
         if not any(
-            same(key, each, or_base=or_base) and same(value, other[each], or_base=or_base) for each in candidates
+            same(key, each, or_base=or_base, public=public) and same(value, other[each], or_base=or_base, public=public)
+            for each in candidates
         ):
             return False
     return True

@@ -227,7 +227,7 @@ class Tool:
         codec = self.action.hooks.get("record", self.action.function).codec("return")
         if codec is None:
             raise DefinitionError(f"{self.where}: its return type cannot be stored; add record= to choose what is")
-        return self._read_by_hooks("result", codec)
+        return self._read_by_hooks("result", codec).for_results()
 
     @cached_property
     def snapshot_codec(self) -> Codec:

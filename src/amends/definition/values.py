@@ -4,6 +4,7 @@ The stored form is JSON data with type tags (see `encoding`). Format 1 had no ta
 JSON of the annotated type.
 """
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -33,6 +34,8 @@ _CHANGED = (
 
 class Codec:
     """Raises pydantic's own errors if the annotation has no schema."""
+
+    _public = False
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
@@ -102,7 +105,9 @@ class Codec:
                 text = to_json(stored)
                 if len(text) > MAX_VALUE_BYTES:
                     raise Unstorable(_TOO_LARGE)
-                if (self.annotation is Any and not _has_tags(text)) or same(value, self.load(stored)):
+                if (self.annotation is Any and not _has_tags(text)) or same(
+                    value, self.load(stored), public=self._public
+                ):
                     return stored
                 raise Unstorable(_CHANGED)
             except Exception as error:
@@ -169,6 +174,18 @@ class Codec:
     def read_by(self, reader: "Codec") -> "Codec":
         """Returns a codec of this type whose stored values mean the same to that reader."""
         return TextCodec(self.annotation) if reader.would_misread(self) else self
+
+    def class_of(self, stored: dict[str, Any]) -> Any:
+        """Returns the class of a stored record. It is rebuilt only if the annotation does not name that class."""
+        if "class" not in stored or TAG not in stored:
+            return self.annotation
+        return next((cls for cls in self._classes if name_of(cls) == stored["class"]), None) or type(self.load(stored))
+
+    def for_results(self) -> "Codec":
+        """Returns a codec that stores a model without its private attributes and excluded fields."""
+        codec = copy.copy(self)
+        codec._public = True
+        return codec
 
     def untagged(self, stored: Any) -> Any:
         """Returns a stored value as format 1 wrote it, for comparing it with one that format 1 did write."""

@@ -102,6 +102,8 @@ class FillingJob(Job):
         for name in sources.of_action():
             if name not in tool.parameters and not tool.action.function.takes_any_keyword:
                 raise DefinitionError(f"{tool.where} no longer takes {name!r}")
+            if sources.is_left_out(name):
+                continue
             values[name] = value = await self._argument(sources, name, tool.codec(name))
             is_bound = name in stored and kind_of(stored[name]) == "secret"
             if is_bound and not Arguments(tool, sources.salt).is_secret(name, stored[name], value):

@@ -8,6 +8,7 @@ from types import CoroutineType, SimpleNamespace
 from typing import Any, get_type_hints
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+from pydantic.fields import FieldInfo
 
 from amends.definition.lazy import completed, is_generator
 from amends.definition.values import Codec, codec_for
@@ -48,7 +49,7 @@ class Function:
         self.fn, self.where, self.is_async = fn, where, is_async(fn)
         self.wraps_async = is_async(inspect.unwrap(fn, stop=is_async))
         every = self.signature.parameters.values()
-        self.parameters = {p.name: p.default for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self.parameters = {p.name: _default(p) for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self.pinned: Mapping[str, Any] = _pinned(fn)
         self.defaults = {name: default for name, default in self.parameters.items() if name not in self.pinned}
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in every)
@@ -90,9 +91,20 @@ class Function:
             return other
         return other if own is None or own.annotation in (Any, object) else own
 
+    def hidden_pins(self) -> dict[str, Any]:
+        """The values that a partial pins by position or for `**kwargs`, which its signature does not show."""
+        pins = {name: value for name, value in self.pinned.items() if name not in self.parameters}
+        fn: Any = self.fn
+        while isinstance(fn := inspect.unwrap(fn, stop=lambda each: isinstance(each, partial)), partial):
+            pins |= signature(fn.func).bind_partial(*fn.args).arguments
+            fn = fn.func
+        return pins
+
     def bind(self, values: Mapping[str, Any]) -> Callable[[], Any]:
-        keywords = dict(values)
-        positional = [keywords.pop(name, self.defaults[name]) for name in self._positional] if self._positional else ()
+        keywords, names = dict(values), self._positional
+        while names and names[-1] not in keywords:
+            names = names[:-1]
+        positional = [keywords.pop(name, self.defaults[name]) for name in names] if names else ()
         return partial(self._call, positional, keywords)
 
     def _call(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -100,6 +112,13 @@ class Function:
         if type(value) is CoroutineType:
             self.returned_awaitable = True
         return value
+
+
+def _default(parameter: inspect.Parameter) -> Any:
+    """Under `validate_call`, a pydantic `Field` stands for its own default."""
+    default = parameter.default
+    is_field = type(default) is FieldInfo and not default.is_required() and default.default_factory is None
+    return default.default if is_field else default
 
 
 def _pinned(fn: Callable[..., Any]) -> dict[str, Any]:

@@ -97,6 +97,9 @@ class ObserverJob(Job):
         delay = backoff(self.request.key, self.request.tries + 1)
         return max(delay, error.retry_after or 0.0) if delay and isinstance(error, Transient) else None
 
+    def subject(self) -> Any:
+        return self.view.subject(self.request)
+
     async def serve(self) -> Reply:
         hook = self.request.hook
         if hook == "on_event":
@@ -107,7 +110,7 @@ class ObserverJob(Job):
                 except Exception as error:
                     reply = self.failure("unknown", error)
             return reply
-        answer = await self.call_with(self.observer, self.view.subject(self.request))
+        answer = await self.call_with(self.observer, self.subject())
         if hook == "policy" and answer is not None:
             one_of("policy", "its answer", answer, ("ask", "deny"))
         if hook == "approver" and answer is not None and not isinstance(answer, bool):

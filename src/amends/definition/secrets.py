@@ -14,7 +14,7 @@ from amends.definition.function import Function
 from amends.definition.tool import SPECIAL, Tool
 from amends.definition.values import SECRETS
 
-_SHORTEST_DEFAULT = 4  # shorter defaults, such as "," or "usd", would be masked all over ordinary text
+SHORTEST_DEFAULT = 4  # shorter defaults, such as "," or "usd", would be masked all over ordinary text
 _SHORTEST_PART = 8  # of text inside a larger value
 
 
@@ -29,7 +29,7 @@ def secrets_of(tool: Tool, function: Function, values: Mapping[str, Any], stored
                 if name not in tool.injected:  # a framework's holds the whole conversation
                     yield from texts_in(value)
             elif name not in stored or is_withheld(stored[name]):
-                yield from texts_in(value, _SHORTEST_DEFAULT)
+                yield from texts_in(value, SHORTEST_DEFAULT)
 
 
 def texts_in(value: Any, shortest: int = 1) -> Iterator[str]:

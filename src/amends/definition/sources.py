@@ -40,6 +40,14 @@ class Sources:
             return "provide"
         return "default" if kind or tool.parameters.get(name, REQUIRED) is not REQUIRED else "provide"
 
+    def is_left_out(self, name: str) -> bool:
+        """Whether the action is left to apply its own default, which a decorator may validate or replace."""
+        was_passed = name in self.stored and kind_of(self.stored[name]) != "default"
+        default = self.tool.parameters.get(name, REQUIRED)
+        return (
+            not was_passed and default is not REQUIRED and self.of(name) == "default" and self.default(name) is default
+        )
+
     def default(self, name: str) -> Any:
         """The default that the step's entry stands for, or REQUIRED. An alternative may have inherited its tool's."""
         if name not in self.stored:

@@ -19,6 +19,7 @@ from amends.definition.filling import FillingJob
 from amends.definition.job import Job, ObserverJob
 from amends.definition.lazy import LazyResult
 from amends.definition.options import LONGEST, amount, label, one_of
+from amends.definition.policy import PolicyJob
 from amends.definition.redaction import redact
 from amends.definition.targets import default_target
 from amends.definition.values import Unstorable, untyped
@@ -27,6 +28,8 @@ from amends.errors import DefinitionError, Failed, Transient
 
 
 def job_for(bindings: Bindings, request: Invoke, view: View) -> Job:
+    if request.hook == "policy":
+        return PolicyJob(bindings, request, view)
     return (ObserverJob if request.hook in bindings.observers else StepJob)(bindings, request, view)
 
 

@@ -2,18 +2,29 @@
 
 import io
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr, validate_call
 
-from amends import ApprovalRequired, Failed, OutcomeUnknown, RunMismatch, Saga, SagaFailed, compensable
-from support.app import RUN
-from support.ledgers import in_memory
-from support.steps import IRREVERSIBLE
+from amends import (
+    AmbiguousCall,
+    ApprovalRequired,
+    Failed,
+    OutcomeUnknown,
+    RunMismatch,
+    Saga,
+    SagaFailed,
+    compensable,
+    tool_call,
+)
+from support.app import RUN, sync_only
+from support.ledgers import in_memory, ledger_text
+from support.steps import IRREVERSIBLE, then_fail
 from support.world import REFUSED
 
 
@@ -127,7 +138,8 @@ def test_a_default_is_neither_stored_nor_shown(boot, way_in):
     else:
         with app.scope(atomic=False), pytest.raises(ApprovalRequired):
             app.call(pay, 5)
-    assert app.approvals()[0].arguments == app.step("pay").arguments == proposed[0] == {"amount": 5}
+    assert app.approvals()[0].arguments == app.step("pay").arguments == {"amount": 5}
+    assert proposed[0] == {"amount": 5, "api_key": "sk_live_TOPSECRET"}
     app.grant()
     app.recover()
 
@@ -329,3 +341,174 @@ def test_an_equal_call_is_equal_however_it_is_written(app, kind, first, second):
     with pytest.raises(SagaFailed):
         agent()
     assert len(calls) == 1
+
+
+@in_memory
+def test_a_policy_sees_defaults_and_pinned_values_but_no_secret(boot):
+    def drop(region, db: str, env: str, at=NOON, token: str = "t", key=SecretStr("k"), **more) -> None: ...  # noqa: B008
+
+    def restore(db: str, env: str, force: bool = True) -> None: ...
+
+    seen = []
+    app = boot(policy=lambda proposal: seen.append(proposal.arguments), provide={"token": lambda context: "t"})
+    action, undo = partial(drop, "eu", env="prod", dry=False), partial(restore, env="spare")
+    saga = Saga("s").step("drop", action, compensate=undo, unrecorded=["token"])
+    app.play(then_fail(saga), {"db": "orders"})
+
+    made = {"region": "eu", "db": "orders", "env": "prod", "at": "2027-03-01T12:00:00Z", "dry": False}
+    assert (seen[0], seen[-1]) == (made, made | {"env": "spare", "force": True})
+    assert app.step("drop").arguments == {"db": "orders"}
+
+
+@in_memory
+def test_a_default_that_a_policys_error_quotes_is_masked(boot):
+    def policy(proposal):
+        raise ValueError(proposal.arguments)
+
+    app = boot(policy=policy)
+    app.play(Saga("s").step("pay", lambda api_key="sk_live_TOPSECRET": None, compensate=lambda: None))
+    assert "api_key" in app.step("pay").error
+    assert "TOPSECRET" not in ledger_text(app)
+
+
+@in_memory
+def test_a_decorator_sees_an_omitted_argument_as_omitted(app):
+    made = []
+
+    def for_tenant(fn):
+        return wraps(fn)(lambda **given: fn(**{"hotel": "tenant's", **given}))
+
+    @compensable(compensate=lambda nights: made.append(-nights))
+    @for_tenant
+    @validate_call
+    def book(hotel: str = "shared", nights: int = Field(default=3), guests: list[str] = Field(default_factory=list)):  # noqa: B008
+        made.append((hotel, nights, guests))
+
+    with app.scope() as scope:
+        app.call(book)
+        scope.abort()
+    assert made == [("tenant's", 3, []), -3]
+
+
+class Order(BaseModel):
+    amount: int
+    currency: str = "usd"
+
+
+def charging(made, error=None):
+    @compensable(compensate=lambda: None, unrecorded=["token"])
+    def charge(order: Order, token: str) -> int:
+        made.append(token)
+        if error:
+            raise error
+        return len(made)
+
+    return charge
+
+
+REFRESHED = pytest.param((Order(amount=5), "new"), "the unrecorded value of 'token'", id="token")
+RELOADED = pytest.param((Order(amount=5, currency="usd"), "old"), "which fields of 'order' are set", id="set fields")
+
+
+@sync_only
+@pytest.mark.parametrize(("twin", "difference"), [REFRESHED, RELOADED])
+@pytest.mark.parametrize("known_by", ["nothing", "replay", "id", "id and turn"])
+def test_the_twin_of_an_earlier_entrys_call_is_replayed_or_refused(boot, twin, difference, known_by):
+    charge = charging(made := [])
+    for arguments in ((Order(amount=5), "old"), twin):
+        with (app := boot(tools=[charge])).scope(replay=known_by == "replay" or None) as scope:
+            with tool_call("c1" if "id" in known_by else "", turn=1 if "turn" in known_by else None):
+                answer = app.attempt(charge, *arguments)
+            scope.suspend()
+
+    assert made == ["old"]
+    if known_by == "id and turn" or (known_by != "nothing" and "fields" in difference):
+        assert answer == 1
+    else:
+        assert (type(answer), answer.result) == (AmbiguousCall, 1)
+        assert difference in str(answer)
+
+
+@in_memory
+@pytest.mark.parametrize(("twin", "difference"), [REFRESHED, RELOADED])
+def test_the_twin_of_a_call_in_doubt_is_not_made(app, twin, difference):
+    charge = charging(made := [], TimeoutError())
+    with pytest.raises(SagaFailed), app.scope():
+        answers = [app.attempt(charge, *arguments) for arguments in ((Order(amount=5), "old"), twin)]
+    assert (made, type(answers[1])) == (["old"], OutcomeUnknown)
+    assert difference in str(answers[1])
+
+
+@in_memory
+@pytest.mark.parametrize(("error", "calls"), [(None, ["old"]), (Failed("401"), ["old", "new"])])
+def test_a_twin_is_made_under_one_call_id_only_if_the_first_had_no_effect(app, error, calls):
+    charge = charging(made := [], error)
+    with app.scope(atomic=False):
+        for token in ("old", "new"):
+            app.attempt(charge, Order(amount=5), token, call_id="c1")
+    assert made == calls
+
+
+@in_memory
+@pytest.mark.parametrize("replay", [True, False])
+def test_secret_payees_of_one_amount_are_each_paid(app, replay):
+    charge = charging(made := [])
+    for payees, is_replay in (("AB", None), ("ABC" if replay else "C", replay)):
+        with app.scope(replay=is_replay) as scope:
+            for payee in payees:
+                app.call(charge, Order(amount=5), payee)
+            scope.suspend()
+    assert made == ["A", "B", "C"]
+
+
+@in_memory
+@pytest.mark.parametrize(("note", "calls"), [((), 1), (("gift",), 2)])
+def test_a_dataclass_that_gains_a_defaulted_field_is_the_same_call(boot, note, calls):
+    made = []
+    for deployed in (False, True):
+
+        @dataclass
+        class Basket:
+            amount: int
+            if deployed:
+                note: str = ""
+
+        @compensable(compensate=lambda: None)
+        def charge(basket: Basket) -> None:
+            made.append(basket)
+
+        with (app := boot(tools=[charge])).scope(replay=True) as scope:
+            app.call(charge, Basket(5, *(note if deployed else ())))
+            scope.suspend()
+    assert len(made) == calls
+
+
+@in_memory
+@pytest.mark.parametrize("way", ["method", "listed method", "closure"])
+def test_an_approval_is_spent_only_by_the_customer_that_it_was_given_for(boot, way):
+    paid = []
+
+    class Wallet:
+        def __init__(self, who):
+            self.who = who
+
+        @compensable(**IRREVERSIBLE)
+        def pay(self, amount: int) -> None:
+            paid.append(self.who)
+
+    def wallet(who):
+        if way != "closure":
+            return Wallet(who).pay
+        return compensable(name="pay", **IRREVERSIBLE)(lambda amount: paid.append(who))
+
+    def restart():
+        return boot(tools=[Wallet.pay] if way == "listed method" else [wallet("amy")])
+
+    with (app := restart()).scope(), pytest.raises(ApprovalRequired):
+        app.call(wallet("amy"), 5)
+    app.grant()
+    with app.scope(), pytest.raises(RunMismatch, match="other text or ids"):
+        app.call(wallet("bob"), 5)
+    with (app := restart()).scope():
+        app.call(wallet("amy"), 5)
+    assert paid == ["amy"]

@@ -5,6 +5,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
+from typing import Literal
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
@@ -216,6 +218,44 @@ def test_a_corrected_call_on_the_same_target_makes_a_failure_good(app, tool, ref
     assert scope.report.status == ("completed" if made_good else "compensated")
     assert scope.report.steps[tool].made_good_by == (f"{tool}#2" if made_good else None)
     assert (f"made good by {tool}#2" in str(scope.report)) == made_good
+
+
+class Payment(BaseModel):
+    currency: Literal["usd", "eur"]
+    team: str = "main"
+    payee: str
+    card: str
+
+
+@sync_only
+@pytest.mark.parametrize("shape", ["choice", "default", "model", "snapshot of everything"])
+@pytest.mark.parametrize(("payee", "status"), [("bob", "completed"), ("amy", "compensated")])
+def test_only_text_that_names_something_ends_a_target(app, shape, payee, status):
+    def pay(card):
+        if card == "expired":
+            raise Failed("declined")
+
+    def by_choice(currency: Literal["usd", "eur"] | None, payee: str, card: str):
+        pay(card)
+
+    def by_default(team: str = "main", payee: str = "", card: str = ""):
+        pay(card)
+
+    def by_model(payment: Payment):
+        pay(payment.card)
+
+    plain = compensable(compensate=lambda: None)
+    call = {
+        "choice": partial(plain(by_choice), "usd"),
+        "default": plain(by_default),
+        "model": lambda **fields: by_payment(Payment(currency="usd", **fields)),
+        "snapshot of everything": compensable(snapshot=lambda: 0, compensate=lambda snapshot: None)(by_default),
+    }[shape]
+    by_payment = plain(by_model)
+    with suppress(SagaFailed), app.scope() as scope:
+        assert isinstance(app.attempt(call, payee="bob", card="expired"), Failed)
+        app.call(call, payee=payee, card="visa")
+    assert scope.report.status == status
 
 
 def test_a_success_before_the_failure_does_not_make_it_good(app):

@@ -134,7 +134,7 @@ class StepAdded(Event, kw_only=True):
     A `deferred` step is made in its turn, like a declared one. Any other is made for the caller that added it.
     """
 
-    VALUES = ("arguments", "fingerprint", "key", "target", "code")
+    VALUES = ("arguments", "fingerprint", "key", "target", "subject", "code", "captured")
 
     step: str
     tool: str
@@ -144,8 +144,10 @@ class StepAdded(Event, kw_only=True):
     call_id: str | None = None
     key: str | None = None
     target: str | None = None
+    subject: str | None = None  # It narrows a target that is all of its tool's, for making a failure good.
     deferred: bool = False
     code: str | None = None  # See `Started.code`.
+    captured: str | None = None  # It is a digest of the text and ids that the tool and its `self` hold.
 
 
 class StepEvent(Event, kw_only=True):

@@ -19,7 +19,9 @@ class ToolCall(NamedTuple):
     call_id: str | None = None
     deferred: bool = False
     proposal: bool = False  # go only as far as finding out whether it needs approval
-    code: str | None = None  # see `StepAdded.code`
+    code: str | None = None  # This and the rest are as in `StepAdded`.
+    captured: str | None = None
+    subject: str | None = None
 
 
 class Match(NamedTuple):

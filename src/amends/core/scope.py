@@ -36,6 +36,7 @@ def makes_good(step: Step, failure: Step) -> bool:
     if step.fingerprint == failure.fingerprint:
         return True
     same_target = step.group == failure.group and step.target is not None and step.target == failure.target
+    same_target = same_target and step.subject == failure.subject
     return same_target and step.first_position > failure.revision and not _turns(step) & _turns(failure)
 
 

@@ -129,6 +129,7 @@ class RunState:
         step = self.steps[event.step] = new_step(event.step, len(self.steps), self.tools[event.tool], event.tool)
         step.arguments, step.fingerprint, step.on_demand = event.arguments, event.fingerprint, not event.deferred
         step.target, step.code, step.action.key = event.target, event.code, event.key
+        step.subject, step.captured = event.subject, event.captured
         if event.key is not None:
             self.by_key[event.tool, event.key] = step
         if event.deferred and self.phase == "committed":

@@ -8,12 +8,13 @@ that was passed and may be recorded is stored by value. Any other entry is withh
     object:          a client or the like was passed, which has no value to compare
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from amends.core.values import is_withheld, withheld
+from amends.core.values import TAG, is_withheld, withheld
 from amends.definition.contents import parts
 from amends.definition.digests import OPAQUE, SCALARS, digest, spell
 from amends.definition.function import REQUIRED
@@ -95,15 +96,38 @@ class Arguments:
         fingerprint = digest(tool.name, passed)
         return f"{fingerprint}{_DEFAULTS_BEGIN}{digest(defaults)[:16]}" if defaults else fingerprint
 
-    def required_part(self, stored: Mapping[str, Any], format: int) -> str:
-        """A digest that all equal calls share, whichever defaults each was made under."""
+    def required_parts(self, stored: Mapping[str, Any], format: int) -> list[str]:
+        """A digest that equal calls share, whichever defaults each was made under, and any other that twins share."""
         tool = self.tool
         required = tool.parameters.keys() - tool.default_digests.keys() - tool.unrecorded
-        clear = (name for name in required if name in stored and not is_withheld(stored[name]))
-        return digest({name: self._comparable(name, stored[name], format) for name in clear})
+        clear = {name: stored[name] for name in required if name in stored and not is_withheld(stored[name])}
+        forms = [clear] if (all_set := _with_all_set(clear)) == clear else [clear, all_set]
+        return [digest({name: self._comparable(name, form[name], format) for name in form}) for form in forms]
+
+    def as_today(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Earlier arguments as today's classes store them, so that a field which a deploy added has its default."""
+        stored = dict(earlier)
+        for name, entry in earlier.items():
+            if type(entry) in (dict, list) and not is_withheld(entry):
+                with suppress(Unstorable):
+                    codec = self.tool.codec(name)
+                    stored[name] = codec.restore(entry, codec.load(entry))
+        return stored
 
     def are_equal(self, earlier: Mapping[str, Any], today: Mapping[str, Any], format: int) -> bool:
         """Whether a call repeats one that was stored in that format, perhaps under another signature."""
+        return not any(self._differences(self.as_today(earlier), today, format))
+
+    def twin_differences(self, earlier: Mapping[str, Any], today: Mapping[str, Any], format: int) -> list[str]:
+        """The arguments in which two calls differ, if only by unrecorded values or by which of their fields are set."""
+        earlier = self.as_today(earlier)
+        names = sorted(self._differences(earlier, today, format))
+        clear = {name for name in names if "secret" not in (kind_of(earlier.get(name)), kind_of(today.get(name)))}
+        return (
+            [] if clear.intersection(self._differences(_with_all_set(earlier), _with_all_set(today), format)) else names
+        )
+
+    def _differences(self, earlier: Mapping[str, Any], today: Mapping[str, Any], format: int) -> Iterator[str]:
         for name in earlier.keys() | today.keys():
             kinds = {kind_of(each[name]) for each in (earlier, today) if name in each}
             if kinds == {"default"} or "object" in kinds:  # neither is part of a call's identity
@@ -119,8 +143,7 @@ class Arguments:
             else:
                 equal = self._digest(name, earlier[name]) == self._digest(name, today[name])
             if not equal:
-                return False
-        return True
+                yield name
 
     def is_default(self, name: str, entry: Any, format: int = 2) -> bool:
         """Whether an entry stands for the value that is the parameter's default today."""
@@ -184,3 +207,13 @@ class Arguments:
 
 def _is_record_with_secret(value: Any) -> bool:
     return any(isinstance(part, SECRETS) for part in parts(value))
+
+
+def _with_all_set(stored: Any) -> Any:
+    """Returns a stored form in which every field of every model counts as set."""
+    if type(stored) is list:
+        return [_with_all_set(each) for each in stored]
+    if type(stored) is not dict:
+        return stored
+    marks = ("unset", "generated") if TAG in stored else ()
+    return {name: _with_all_set(each) for name, each in stored.items() if name not in marks}

@@ -1,31 +1,45 @@
 """The default target of a call: what it is taken to act on when its step has no `target` hook."""
 
-import hashlib
 import inspect
-import json
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from amends.core.values import TAG, is_withheld
 from amends.definition.arguments import Arguments, kind_of
+from amends.definition.classes import mentioned
 from amends.definition.contents import comparable
+from amends.definition.digests import digest
 from amends.definition.tool import Tool
-from amends.definition.values import Unstorable
+from amends.definition.values import Codec, Unstorable
 
 
 def default_target(tool: Tool, arguments: Mapping[str, Any]) -> str:
     """Returns a digest of the tool and of the stored arguments that name its target."""
-    snapshot = tool.action.hooks.get("snapshot")
-    ordered = {
-        name: _with_default(tool, name, arguments[name]) for name in (*tool.parameters, *arguments) if name in arguments
-    }
+    snapshot, ordered = tool.action.hooks.get("snapshot"), _in_order(tool, arguments)
     if snapshot is not None and not snapshot.takes_any_keyword:
         named = [_comparable(tool, name, stored) for name, stored in ordered.items() if name in snapshot.defaults]
     else:
-        named = _through_first_text(tool, ordered)
-    return "#" + hashlib.sha256(json.dumps([_namespace(tool), named], sort_keys=True).encode()).hexdigest()[:32]
+        named = _through_first_text(tool, ordered, any_text=snapshot is not None)
+    return "#" + digest(_namespace(tool), named)
+
+
+def subject_of_call(tool: Tool, arguments: Mapping[str, Any]) -> str | None:
+    """Returns a digest of what a call acts on, if its snapshot names no argument and so gives too wide a target."""
+    snapshot = tool.action.hooks.get("snapshot")
+    if (
+        snapshot is None
+        or "target" in tool.action.hooks
+        or any(map(arguments.__contains__, snapshot.defaults.keys() - tool.unrecorded))
+    ):
+        return None
+    return digest(_through_first_text(tool, _in_order(tool, arguments)))
+
+
+def _in_order(tool: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    names = (name for name in (*tool.parameters, *arguments) if name in arguments)
+    return {name: _with_default(tool, name, arguments[name]) for name in names}
 
 
 def _with_default(tool: Tool, name: str, stored: Any) -> Any:
@@ -43,20 +57,47 @@ def _comparable(tool: Tool, name: str, stored: Any) -> Any:
         return stored
 
 
-def _through_first_text(tool: Tool, arguments: Mapping[str, Any]) -> list[Any]:
-    """Returns the leading arguments in their comparable forms, or the leading parts of a lone model or mapping."""
+def _through_first_text(tool: Tool, arguments: Mapping[str, Any], *, any_text: bool = False) -> list[Any]:
+    """Returns the leading arguments in their comparable forms, or the leading parts of a lone model or mapping.
+
+    A default or a choice names nothing, so it ends them only with `any_text`, which errs towards a wider target.
+    """
     leading = []
     for name, stored in arguments.items():
         value = _unwrapped(stored)
         if type(value) is dict and (parts := _parts(value)) and _is_alone(tool, arguments):
             for key, part in parts.items():
                 leading.append([key, comparable(part)])
-                if type(part) is str:
+                if type(part) is str and (any_text or _is_text_field(tool.codec(name), value, key, part)):
                     return leading
         leading.append(_comparable(tool, name, stored))
-        if type(value) is str:
+        if type(value) is str and (
+            any_text or not (value == tool.parameters.get(name) or _is_choice(tool.codec(name)))
+        ):
             break
     return leading
+
+
+@lru_cache(maxsize=1024)
+def _is_choice(codec: Codec) -> bool:
+    return _offers_only_choices(codec.annotation)
+
+
+def _offers_only_choices(annotation: Any) -> bool:
+    parts = list(mentioned(annotation, into_models=False))
+    is_open = annotation is str or any(get_origin(part) is not Literal and str in get_args(part) for part in parts)
+    return not is_open and any(get_origin(part) is Literal for part in parts)
+
+
+def _is_text_field(codec: Codec, stored: dict[str, Any], key: str, text: str) -> bool:
+    """Whether that text, in a model, a dataclass or a typed dict, is neither its field's default nor a choice."""
+    name = stored.get("names", {}).get(key, key) if TAG in stored else key
+    with suppress(Exception):  # A class that is not loaded, or whose annotations cannot be resolved, shows no choices.
+        cls = codec.class_of(stored)
+        field = (getattr(cls, "__pydantic_fields__", None) or getattr(cls, "__dataclass_fields__", {})).get(name)
+        annotation = getattr(field, "annotation", None) or get_type_hints(cls).get(name)
+        return not (text == getattr(field, "default", None) or _offers_only_choices(annotation))
+    return True
 
 
 def _unwrapped(stored: Any) -> Any:

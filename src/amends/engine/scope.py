@@ -130,6 +130,8 @@ def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
         target=target,
         deferred=call.deferred,
         code=call.code,
+        captured=call.captured,
+        subject=call.subject,
     )
     run.emit(added, fact=True)
     return Match(state.steps[added.step])

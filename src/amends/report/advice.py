@@ -65,6 +65,27 @@ def _equals(step: str, state: str) -> str:
     return f"This call was not made: an equal call, {step}, {state}. Use that, and do not repeat it."
 
 
+def difference(secrets: list[str], models: list[str]) -> str:
+    """Says how a call differs from its twin, by the names of their arguments."""
+    unrecorded = (f"the unrecorded value of {name!r}" for name in secrets)
+    return " and ".join([*unrecorded, *(f"which fields of {name!r} are set" for name in models)])
+
+
+def twin_happened(step: str, difference: str, result: Any) -> str:
+    return _twin(step, difference, f"already happened, with the result {shown(result, _LONGEST_RESULT)}")
+
+
+def twin_unsettled(step: str, difference: str) -> str:
+    return _twin(step, difference, "may have happened, or may yet")
+
+
+def _twin(step: str, difference: str, state: str) -> str:
+    return (
+        f"This call was not made, since it may repeat {step}: they differ only in {difference}. That call {state}."
+        " Do not retry; tell the user if another call was meant."
+    )
+
+
 def result_not_stored(step: str) -> str:
     return f"{step} already happened, but its result is not stored. Do not call it again."
 

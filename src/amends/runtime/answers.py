@@ -37,7 +37,7 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
         return partial(_raise, ApprovalRequired(advice.needs_approval(name, approval), approval))
     if proposal:
         return lambda: None
-    result = partial(Deferred, name) if step.deferred else partial(_stored_result, run, tool, step)
+    result = partial(Deferred, name) if step.deferred else partial(stored_result, run, tool, step)
     if found.ambiguous:
         return partial(_ambiguous, step, result)
     if step.deferred:
@@ -76,7 +76,7 @@ def _has_result(reply: Reply, step: Step) -> bool:
     return not (reply.live is True and step.rules.returns_nothing) and not (reply.live is None and reply.unstored)
 
 
-def _stored_result(run: LiveRun, tool: Tool, step: Step) -> Any:
+def stored_result(run: LiveRun, tool: Tool, step: Step) -> Any:
     action, remembered = step.action, run.bindings.memory.results
     if step.name in remembered:
         return remembered[step.name]

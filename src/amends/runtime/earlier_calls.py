@@ -22,12 +22,19 @@ class EarlierCalls:
         for step in steps:
             for call_id in step.call_ids:
                 self._by_call_id.setdefault(split_call_id(call_id)[1], {})[call_id, step.name] = step
-            required = arguments.required_part(step.arguments or {}, self._format)
-            self._by_required.setdefault(required, {}).setdefault(step.fingerprint, step)
+            for required in arguments.required_parts(arguments.as_today(step.arguments or {}), self._format):
+                self._by_required.setdefault(required, {}).setdefault(step.fingerprint, step)
             if step.option:
                 self._replaced[without_defaults(step.fingerprint)] = step.fingerprint
 
-    def fingerprint(self, arguments: Arguments, stored: dict[str, Any], own: str, call_id: str | None) -> str:
+    def alike(self, arguments: Arguments, stored: dict[str, Any]) -> dict[str, Step]:
+        """Returns, by fingerprint, the steps that a call may equal or be the twin of."""
+        one, *others = (self._by_required.get(each, {}) for each in arguments.required_parts(stored, self._format))
+        return one | others[0] if others else one
+
+    def fingerprint(
+        self, arguments: Arguments, stored: dict[str, Any], own: str, call_id: str | None, candidates: dict[str, Step]
+    ) -> str:
         """Returns the fingerprint of the earlier step that a call equals, or else its own."""
         format = self._format
         for step in self._with_call_id(call_id) if call_id is not None else ():
@@ -35,7 +42,6 @@ class EarlierCalls:
             resumed = without_defaults(step.fingerprint) == without_defaults(own)
             if resumed or arguments.are_equal(step.arguments or {}, stored, format):
                 return step.fingerprint
-        candidates = self._by_required.get(arguments.required_part(stored, format), {})
         if own in candidates:
             return own
         equal = (name for name, step in candidates.items() if arguments.are_equal(step.arguments or {}, stored, format))

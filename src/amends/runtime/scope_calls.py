@@ -6,9 +6,12 @@ from typing import Any
 from amends.core.matching import ToolCall, Visit
 from amends.core.step import Step
 from amends.definition.arguments import SELF, Arguments
+from amends.definition.captures import Captures
 from amends.definition.compatibility import gates_to_add, outline
 from amends.definition.context import CallSite, call_site
+from amends.definition.digests import digest
 from amends.definition.faults import storable
+from amends.definition.targets import subject_of_call
 from amends.definition.tool import Tool
 from amends.engine.scope import call_tool
 from amends.errors import DefinitionError, RunMismatch
@@ -17,6 +20,7 @@ from amends.runtime.driver import Driver
 from amends.runtime.earlier_calls import EarlierCalls
 from amends.runtime.live import LiveRun
 from amends.runtime.registry import Registry
+from amends.runtime.twins import replay_or_refuse
 
 _NO_SITE = CallSite()
 
@@ -26,7 +30,7 @@ class ScopeCalls:
         self._registry, self._visit = registry, visit
         self._tools: dict[str, Tool] = {}
         self._selves: dict[str, object] = {}
-        self._codes: dict[str, str | None] = {}
+        self._codes: dict[str, tuple[str | None, str | None]] = {}
         self._earlier: dict[str, EarlierCalls] = {}
 
     async def make(
@@ -36,16 +40,26 @@ class ScopeCalls:
         site, memory = call_site.get() or _NO_SITE, run.bindings.memory
         arguments, given = Arguments(tool, run.state.start.nonce), tool.by_name(args, kwargs)
         stored, passed = arguments.store(given)
-        code = self._admit(run, tool, passed)
+        code, captured = self._admit(run, tool, passed)
         if site.proposal and tool.defer:
             return lambda: None  # it asks only once the scope commits
         for other in tool.alternatives:
             passed |= {name: given[name] for name in other.unrecorded & given.keys()}
         call_id = None if site.id is None else storable(str(site.id), 255)
         fingerprint = arguments.fingerprint(stored)
+        alike: dict[str, Step] = {}
         if self._visit.entry > 1 and not self._visit.over:
-            fingerprint = self._earlier_calls(run, arguments).fingerprint(arguments, stored, fingerprint, call_id)
-        call = ToolCall(tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal, code)
+            earlier = self._earlier_calls(run, arguments)
+            alike = earlier.alike(arguments, stored)
+            fingerprint = earlier.fingerprint(arguments, stored, fingerprint, call_id, alike)
+        subject = subject_of_call(tool, stored)
+        call = ToolCall(
+            tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal, code, captured, subject
+        )
+        if (alike or call_id is not None or run.state.in_doubt) and not tool.read_only:
+            if (checked := replay_or_refuse(run, self._visit, arguments, call, alike)) is None:
+                return lambda: None
+            call = checked
         names: list[str] = []
 
         def matched(step: Step) -> None:
@@ -90,9 +104,10 @@ class ScopeCalls:
             self._earlier[name] = known[name] = earlier
         return self._earlier[name]
 
-    def _admit(self, run: LiveRun, tool: Tool, passed: dict[str, Any]) -> str | None:
-        """Refuses a tool that could not be compensated later, before its first effect. Returns its steps' code."""
+    def _admit(self, run: LiveRun, tool: Tool, passed: dict[str, Any]) -> tuple[str | None, str | None]:
+        """Refuses a tool that could not be compensated later. Returns its steps' `code` and `captured`."""
         memory, registry, name = run.bindings.memory, self._registry, tool.name
+        codes = self._codes.get(name) or self._identify(run, tool, next((passed[n] for n in SELF if n in passed), None))
         if self._tools.setdefault(name, tool) is not tool:
             raise DefinitionError(f"run {run.id!r} already has another tool named {name!r}; use name=")
         if passed or tool.unrecorded or tool.alternatives:
@@ -108,8 +123,25 @@ class ScopeCalls:
             if name in run.state.tools and name not in memory.tools:
                 self._fit_to_earlier_steps(run, tool)
             registry.adopt_tool(run.state, memory, tool)
-            self._codes[name] = registry.code_of_tool(tool, self._selves.get(name), run.id)
-        return self._codes[name]
+            self._codes[name] = codes
+        return codes
+
+    def _identify(self, run: LiveRun, tool: Tool, owner: object) -> tuple[str | None, str | None]:
+        """Refuses another customer's object or closure while a call has an approval, which it would spend."""
+        code = self._registry.code_of_tool(tool, owner, run.id)
+        values = tool.captures.values if owner is None else tool.captures.values | Captures.of([owner]).values
+        captured = digest(run.state.start.nonce, sorted(values)) if values else None
+        listed = self._registry.tools.get(tool.name)
+        is_listed = code is None and listed is not None and (owner is None or listed.owner is not None)
+        with run.lock:
+            for step in run.state.scope.unfinished_calls():
+                is_other = step.captured not in (None, captured) and not (is_listed and step.code is None)
+                if is_other and step.group == tool.name and step.action.approval is not None:
+                    raise RunMismatch(
+                        f"{tool.name} was not called: the approval of step {step.name!r} in run {run.id!r} is for an"
+                        " object or closure that held other text or ids. Call that one, or reject the approval."
+                    )
+        return code, captured
 
     def _fit_to_earlier_steps(self, run: LiveRun, tool: Tool) -> None:
         """Does for a tool that the caller has brought what entering did for those that were known."""

@@ -126,12 +126,14 @@ class Queue:
         started = self.wait(start())
         self._workers.append((started, self.begin(started.run())))
 
-    def worker_process(self, fault, folder):
+    def worker_process(self, fault, folder, timeout=30.0):
         """A worker for the travel saga. Its hashes are seeded differently from ours."""
         script = Path(__file__).with_name("travel_worker.py")
         environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[3]), "PYTHONHASHSEED": "random"}
         self._processes.append(
-            subprocess.Popen([sys.executable, script, self.address, self.name, fault, folder], env=environment)
+            subprocess.Popen(
+                [sys.executable, script, self.address, self.name, fault, folder, str(timeout)], env=environment
+            )
         )
         return self._processes[-1]
 
@@ -185,7 +187,7 @@ class Queue:
             return [await replayer.replay_workflow(each) for each in histories or await retained()]
 
         async def retained():
-            query = f"TaskQueue = '{self.name}'"
+            query = f"TaskQueue = '{self.name}' AND WorkflowType != 'amends.saga'"  # Format 1 is read, not replayed.
             if self.client.namespace == self.name:  # a closed one may go while it is being read
                 query += " AND ExecutionStatus = 'Running'"
             return [each async for each in self.client.list_workflows(query).map_histories()]

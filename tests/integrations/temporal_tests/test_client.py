@@ -181,8 +181,8 @@ def test_listing_runs_and_approvals(temporal, world):
 
 
 def test_a_caller_does_not_wait_for_ever_for_a_worker(monkeypatch, temporal, world):
-    monkeypatch.setattr("amends.integrations.temporal.sending._LOOK_FOR_A_WORKER", 0.1)
-    monkeypatch.setattr("amends.integrations.temporal.journal._LONGEST_PATIENCE", 0)
+    monkeypatch.setattr("amends.integrations.temporal.updates._LOOK_FOR_A_WORKER", 0.1)
+    monkeypatch.setattr("amends.integrations.temporal.executions._LONGEST_PATIENCE", 0)
     saga = world.saga("flight")
     for _ in ("starts it", "joins it"):
         with pytest.raises(LedgerError, match=f"no worker of the task queue {temporal.name!r}.* goes on"):
@@ -193,7 +193,7 @@ def test_a_caller_does_not_wait_for_ever_for_a_worker(monkeypatch, temporal, wor
 
 
 def test_a_caller_waits_for_a_slow_call_while_a_worker_answers(monkeypatch, temporal, world):
-    monkeypatch.setattr("amends.integrations.temporal.sending._LOOK_FOR_A_WORKER", 0.05)
+    monkeypatch.setattr("amends.integrations.temporal.updates._LOOK_FOR_A_WORKER", 0.05)
     gate = world.hold("flight")
     temporal.worker(saga := world.saga("flight"))
     temporal.start(saga, run_id=temporal.id)

@@ -1,4 +1,4 @@
-"""Custom idempotency keys, in a namespace that forgets finished workflows at once."""
+"""Idempotency keys, in a namespace that forgets finished workflows at once."""
 
 from datetime import timedelta
 
@@ -53,3 +53,29 @@ def test_a_claim_ends_once_its_run_is_gone(monkeypatch, temporal, world, saga):
     eventually(lambda: temporal.wait(claim.describe()).history_length > 15)  # it has looked, and stayed
     temporal.approve(approval.id, by="support")
     eventually(lambda: is_gone(temporal, claim.id))
+
+
+def test_a_request_that_comes_again_has_its_keys_and_another_under_the_freed_id_has_not(temporal, world, server):
+    from .cluster import Queue
+
+    temporal.use_new_namespace(retention=timedelta(seconds=1))
+    temporal.worker(saga := world.saga("flight"))
+    for item in ("Osaka", "Osaka", "Oslo"):
+        eventually(lambda: is_gone(temporal, temporal.id))
+        temporal.use(temporal.client)  # A new caller remembers nothing.
+        temporal.run(saga, {"item": item})
+    elsewhere = Queue(server)
+    elsewhere.worker(saga)
+    elsewhere.run(saga, {"item": "Osaka"}, run_id=temporal.id)
+    elsewhere.stop_workers()
+    first, again, other_request, other_namespace = world.keys()
+    assert (again, len({first, other_request, other_namespace})) == (first, 3)
+
+
+def test_an_id_stays_taken_while_its_run_is_being_undone(temporal, world):
+    temporal.use_new_namespace(retention=timedelta(seconds=3))
+    temporal.worker(saga := world.saga("flight", flight={"undo": {"approval": True}}))
+    temporal.run(saga)
+    temporal.undo(temporal.id, by="support")
+    eventually(lambda: is_gone(temporal, temporal.id))
+    assert (temporal.run(saga).status, world.calls) == ("waiting", ["flight"])

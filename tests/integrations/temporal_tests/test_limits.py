@@ -49,7 +49,7 @@ def test_arguments_too_large_for_a_payload_are_refused_before_the_call(temporal)
     temporal.worker(saga)
     report = temporal.run(saga)
     assert (report.failed, calls) == (["join"], [])
-    assert "has room for on Temporal" in report.steps["join"].message
+    assert "has room for in its history" in report.steps["join"].message
 
 
 def test_results_past_the_runs_budget_are_successes_and_are_compensated_from_memory(temporal):
@@ -82,7 +82,7 @@ def test_a_completed_run_too_large_for_one_payload_can_be_undone(temporal):
 
 
 def test_a_run_whose_events_outgrow_a_history_stops_calling_and_stays_readable(monkeypatch, temporal, world):
-    monkeypatch.setattr("amends.integrations.temporal.wire.BUDGET", 100)
+    monkeypatch.setattr("amends.integrations.temporal.messages.BUDGET", 100)
     temporal.worker(saga := world.saga("flight hotel car"))
     assert ("outgrown" in temporal.run(saga).todo[0].text, world.calls) == (True, [])
     assert temporal.undo(temporal.id, by="support").status == "compensated"

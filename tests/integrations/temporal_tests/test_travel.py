@@ -179,7 +179,7 @@ def test_a_worker_is_killed_after_charging_and_another_finishes_the_trip(tempora
 def test_a_worker_is_killed_while_compensating_and_another_finishes_that(temporal, tmp_path, monkeypatch):
     monkeypatch.setattr("amends.definition.call.DEFAULT_TIMEOUT", 4.0)  # the repeat waits this out
     services = FAULTS["declined"].services(tmp_path)
-    victim = temporal.worker_process("crash-undoing", tmp_path)
+    victim = temporal.worker_process("crash-undoing", tmp_path, timeout=4.0)
     temporal.start(saga := trip_saga(services), OSAKA, run_id=temporal.id)
     assert victim.wait(60) == -signal.SIGKILL
     assert set(services.standing()) == {"airline"}
@@ -198,8 +198,9 @@ def test_a_frozen_worker_is_not_overlapped_and_its_late_outcome_counts(temporal,
     eventually((tmp_path / "frozen").exists)
 
     temporal.worker(saga, lease=5)
-    report = temporal.run(saga)
-    assert (report.status, report.steps["payment"].status) == ("waiting", "unknown")
+    eventually(lambda: sum("no trace yet" in each.text for each in temporal.history(temporal.id)) > 1)
+    report = temporal.report(temporal.id)
+    assert (report.status, report.steps["payment"].status) == ("running", "unknown")  # Its request may still land.
     assert not services.payments.records()
 
     (tmp_path / "thawed").touch()
@@ -207,8 +208,8 @@ def test_a_frozen_worker_is_not_overlapped_and_its_late_outcome_counts(temporal,
     eventually(lambda: temporal.approvals(temporal.id))
     assert len(services.payments.records()) == 1
     told = [
-        entry.event.outcome
+        getattr(entry.event, "outcome", entry.type)
         for entry in temporal.history(temporal.id)
-        if (entry.step, entry.type) == ("payment", "outcome")
+        if entry.step == "payment" and entry.type in ("outcome", "owner_lost")
     ]
-    assert told[-2:] == ["unknown", "succeeded"]
+    assert told[-2:] == ["owner_lost", "succeeded"]

@@ -1,4 +1,4 @@
-"""A worker process to kill: `python travel_worker.py ADDRESS QUEUE FAULT FOLDER`."""
+"""A worker process to kill: `python travel_worker.py ADDRESS QUEUE FAULT FOLDER TIMEOUT`."""
 
 import asyncio
 import os
@@ -9,6 +9,7 @@ from datetime import timedelta
 from temporalio.client import Client
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
+from amends.definition import call
 from amends.integrations.temporal import AmendsPlugin
 from examples.travel_booking.faults import FAULTS, CardDeclined, Fault
 from examples.travel_booking.saga import trip_saga
@@ -36,7 +37,8 @@ MORE_FAULTS = {
 }
 
 
-async def work(address, queue, fault, folder):
+async def work(address, queue, fault, folder, timeout):
+    call.DEFAULT_TIMEOUT = float(timeout)  # A longer one than its caller's would apply to the run.
     saga = trip_saga((FAULTS | MORE_FAULTS)[fault].services(folder))
     await Worker(
         await Client.connect(address),

@@ -1,21 +1,20 @@
 """What a worker needs to run sagas."""
 
-from collections.abc import Callable, Iterable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import temporalio.worker
 from temporalio.plugin import SimplePlugin
 
-from amends.definition.options import Amount, Duration
-from amends.definition.saga import Saga
-from amends.errors import DefinitionError
+from amends import Approval, DefinitionError, Entry, Proposal, Report, Saga
+from amends.adapters.driver import Amount, Duration, Registry, Worker, configure
 from amends.integrations.temporal.activities import Activities
 from amends.integrations.temporal.keys import KeyWorkflow, is_retained
 from amends.integrations.temporal.reports import in_own_words
-from amends.integrations.temporal.workflow import SagaWorkflow
-from amends.report.model import Approval, Entry, Proposal, Report
-from amends.runtime.registry import Registry
-from amends.runtime.settings import configure
+from amends.integrations.temporal.upgrade import keep_handing_over
+from amends.integrations.temporal.workflow import RunWorkflow
 
 
 class AmendsPlugin(SimplePlugin):
@@ -47,9 +46,19 @@ class AmendsPlugin(SimplePlugin):
                 registry.check_saga(saga)
         except DefinitionError as error:
             raise DefinitionError(in_own_words(str(error))) from None
-        activities = Activities(registry, replace(settings, queueing=settings.lease), observers)
+        activities = Activities(Worker(registry, replace(settings, queueing=settings.lease), observers))
         super().__init__(
             "amends",
-            workflows=[SagaWorkflow, KeyWorkflow],
+            workflows=[RunWorkflow, KeyWorkflow],
             activities=[activities.admit, activities.call, activities.recall, is_retained],
         )
+
+    async def run_worker(
+        self, worker: temporalio.worker.Worker, next: Callable[[temporalio.worker.Worker], Awaitable[None]]
+    ) -> None:
+        """While the worker runs, it takes on the runs that an earlier release left open on its task queue."""
+        upgrading = asyncio.create_task(keep_handing_over(worker.client, worker.task_queue))
+        try:
+            await super().run_worker(worker, next)
+        finally:
+            upgrading.cancel()

@@ -1,9 +1,9 @@
-"""Starting a run's workflow and sending it updates, and what Temporal's errors then mean."""
+"""Sending updates to a run's workflow, and what Temporal's errors then mean."""
 
 import asyncio
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from temporalio.client import (
     Client,
@@ -16,52 +16,36 @@ from temporalio.common import RawValue, WorkflowIDConflictPolicy, WorkflowIDReus
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from amends.errors import DecisionError, LedgerError
-from amends.integrations.temporal import wire
-from amends.integrations.temporal.executions import Reading, reading_of
-from amends.integrations.temporal.journal import query
+from amends import DecisionError, LedgerError
+from amends.integrations.temporal import executions, messages
+from amends.integrations.temporal.executions import Execution, from_snapshot
+from amends.integrations.temporal.upgrade import await_hand_over
 
-_LOOK_FOR_A_WORKER = 30.0  # seconds
-_ONCE = WorkflowIDReusePolicy.REJECT_DUPLICATE
+_LOOK_FOR_A_WORKER = 30.0  # An update that takes this many seconds may have no worker to answer it.
 _CLOSED, _CLOSING = RPCStatusCode.NOT_FOUND, RPCStatusCode.RESOURCE_EXHAUSTED
 
 
-class Sender:
+class Updates:
     def __init__(self, client: Client, task_queue: str) -> None:
         self._client, self._task_queue = client, task_queue
 
-    async def start(self, workflow_id: str, given: RawValue, policy: WorkflowIDReusePolicy = _ONCE) -> bool:
-        """False if the id is taken."""
-        try:
-            await self._client.start_workflow(
-                wire.WORKFLOW, given, id=workflow_id, task_queue=self._task_queue, id_reuse_policy=policy
-            )
-        except WorkflowAlreadyStartedError:
-            return False
-        return True
-
-    async def revive(self, found: Reading) -> bool:
-        """Starts a terminated workflow again. False if someone else has."""
-        given = found.journal.pack(found.snapshot, wire.LARGE)
-        return await self.start(found.handle.id, given, WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY)
-
-    async def start_and_wait(self, workflow_id: str, given: RawValue) -> tuple[bool, Reading | None]:
-        """One request. Returns whether the id was free, and what `update` would."""
+    async def start_and_resume(self, workflow_id: str, given: RawValue) -> tuple[bool, Execution | None]:
+        """Does both in one request. Returns whether the id was free, and what `send` would."""
         start: WithStartWorkflowOperation[Any, Any] = WithStartWorkflowOperation(
-            wire.WORKFLOW,
+            messages.WORKFLOW,
             given,
             id=workflow_id,
             task_queue=self._task_queue,
             id_conflict_policy=WorkflowIDConflictPolicy.FAIL,
-            id_reuse_policy=_ONCE,
+            id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
         )
         try:
-            with _unless_overtaken(_CLOSED):
+            with _unless_too_late(_CLOSED):
                 resuming = self._client.execute_update_with_start_workflow(
                     "resume", start_workflow_operation=start, result_type=RawValue
                 )
                 packed = await self._answer_of(workflow_id, resuming)
-                return True, await reading_of(self._client, await start.workflow_handle(), packed, closed=False)
+                return True, await from_snapshot(self._client, await start.workflow_handle(), packed)
         except WorkflowAlreadyStartedError:
             return False, None
         finally:
@@ -71,15 +55,17 @@ class Sender:
                     await start.workflow_handle()
         return True, None
 
-    async def update(self, found: Reading, name: str, *args: RawValue, id: str | None = None) -> Reading | None:
-        """None if the run has moved to another execution, where it must be looked for. A terminated one is revived."""
-        if found.orphaned:
-            await self.revive(found)
-            return None
-        with _unless_overtaken(_CLOSED, _CLOSING):
-            updating = found.handle.execute_update(name, args=args, id=id, result_type=RawValue)
-            packed = await self._answer_of(found.handle.id, updating)
-            return await reading_of(self._client, found.handle, packed, closed=False)
+    async def send(self, found: Execution, name: str, *args: RawValue, id: str | None = None) -> Execution | None:
+        """Returns None if the run has moved to another execution, as a terminated or an old one is made to here."""
+        if found.terminated:
+            given = found.snapshot.carrying(found.journal)
+            await executions.start(self._client, self._task_queue, found.handle.id, given, again=True)
+        elif found.is_old:
+            await await_hand_over(self._client, found.handle.id)
+        else:
+            with _unless_too_late(_CLOSED, _CLOSING):
+                updating = found.handle.execute_update(name, args=args, id=id, result_type=RawValue)
+                return await from_snapshot(self._client, found.handle, await self._answer_of(found.handle.id, updating))
         return None
 
     async def _answer_of(self, workflow_id: str, update: Coroutine[Any, Any, RawValue]) -> RawValue:
@@ -93,11 +79,12 @@ class Sender:
             watching.cancel()
             await asyncio.gather(answering, watching, return_exceptions=True)
 
-    async def _watch(self, workflow_id: str) -> NoReturn:
+    async def _watch(self, workflow_id: str) -> RawValue:
+        """Never returns, but raises once no worker answers."""
         while True:
             await asyncio.sleep(_LOOK_FOR_A_WORKER)
             try:
-                await query(self._client.get_workflow_handle(workflow_id), "snapshot")
+                await executions.query(self._client.get_workflow_handle(workflow_id), "snapshot")
             except RPCError as error:
                 raise LedgerError(
                     f"no worker of the task queue {self._task_queue!r} answers for {workflow_id!r} ({error});"
@@ -106,7 +93,7 @@ class Sender:
 
 
 @contextmanager
-def _unless_overtaken(*statuses: RPCStatusCode) -> Iterator[None]:
+def _unless_too_late(*statuses: RPCStatusCode) -> Iterator[None]:
     """Passes over an update that came too late for its workflow execution."""
     try:
         yield

@@ -344,7 +344,11 @@ def test_a_cancelled_agent_is_turned_back(rig, travel, orchestrator, mode):
 
     asyncio.run(cancel())
 
-    eventually(lambda: orchestrator.report("trip").status == "compensated")
+    def is_compensated():
+        orchestrator.recover()  # A cancelled caller leaves a request that may still land to recovery.
+        return orchestrator.report("trip").status == "compensated"
+
+    eventually(is_compensated)
     effects = travel.world.effects.split()
     assert (effects.count("-flight"), effects.count("-hotel")) == (1, effects.count("+hotel"))
 

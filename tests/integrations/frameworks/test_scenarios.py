@@ -370,7 +370,7 @@ def test_a_plain_tool_that_calls_a_decorated_one_twice_makes_two_steps(talk, tra
 def test_context_parameters_stay_out_of_the_schema_and_the_ledger(talk, travel, rig):
     seen = []
 
-    def seat(runtime, row: int, side: str = "aisle") -> str:
+    def seat(runtime: rig.context_type, row: int, side: str = "aisle") -> str:
         """Book a seat.
 
         Args:
@@ -380,7 +380,6 @@ def test_context_parameters_stay_out_of_the_schema_and_the_ledger(talk, travel, 
         seen.append(runtime)
         return travel.world.create("seat", current().key)
 
-    seat.__annotations__["runtime"] = rig.context_type
     decorated = compensable(compensate=travel.world.undo("seat"))(seat)
 
     _, report = talk(call("seat", row=7), tools=[decorated])

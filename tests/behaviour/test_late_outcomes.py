@@ -16,6 +16,7 @@ from amends import (
     RunBusy,
     Saga,
     compensable,
+    current,
 )
 from amends.testing import FakeClock
 from support.processes import PATIENCE, eventually, in_thread
@@ -172,3 +173,34 @@ def test_a_late_outcome_that_contradicts_a_finished_run_reopens_it(boot, world, 
         running.result(PATIENCE)
     other.recover()
     other.expect("compensated", "+hotel -hotel", compensated="hotel")
+
+
+def test_a_retried_compensation_gets_a_new_key_if_the_old_one_may_have_been_spent_before_its_action_landed():
+    held, keys, sent, lands = [], set(), threading.Event(), threading.Event()
+
+    def hold() -> None:
+        sent.set()
+        assert lands.wait(PATIENCE)
+        held.append("seat")
+        raise ConnectionResetError
+
+    def release() -> None:
+        if current().key not in keys:
+            keys.add(current().key)
+            held.clear()
+        if not lands.is_set():
+            raise ConnectionResetError
+
+    undo = Compensation(release, idempotent=True, retry=1)
+    saga = Saga("trip").step("seat", hold, compensate=undo, on_unknown="compensate")
+    ledger, clock = MemoryLedger(), FakeClock()
+    former_owner = in_thread(Orchestrator(ledger, clock=clock).run, saga, run_id="r")
+    assert sent.wait(PATIENCE)
+    clock.advance(40)
+    orchestrator = Orchestrator(ledger, clock=clock)
+    assert orchestrator.run(saga, run_id="r", check=False).status == "needs_attention"
+    lands.set()
+    assert isinstance(former_owner.exception(PATIENCE), RunBusy)
+
+    orchestrator.resolve("r", "seat", "retry", by="support")
+    assert (orchestrator.run(saga, run_id="r", check=False).status, held) == ("compensated", [])

@@ -258,6 +258,20 @@ def test_only_text_that_names_something_ends_a_target(app, shape, payee, status)
     assert scope.report.status == status
 
 
+def test_a_correction_makes_good_a_call_whose_alternative_failed_too(app):
+    tools = booking_tools()
+
+    @compensable(compensate=lambda: None, alternatives=[tools["change"]])
+    def rebook(reservation: str, card: str) -> None:
+        if card == "expired":
+            refuse()
+
+    with app.scope() as scope:
+        assert isinstance(app.attempt(rebook, "R1", "expired"), Failed)
+        app.call(rebook, "R1", "visa")
+    assert (scope.report.status, scope.report.steps["rebook"].made_good_by) == ("completed", "rebook#2")
+
+
 def test_a_success_before_the_failure_does_not_make_it_good(app):
     change = booking_tools()["change"]
     with pytest.raises(SagaFailed), app.scope() as scope:
@@ -309,12 +323,12 @@ def test_the_fields_of_a_lone_model_name_a_target_by_their_values_and_not_as_the
     assert scope.report.status == status
 
 
-def test_a_target_that_cannot_be_read_is_not_taken_to_be_unchanged(app):
-    files, reads = Files(a="v0"), []
+def test_a_target_that_cannot_be_read_is_neither_taken_to_be_unchanged_nor_forced_unseen(app):
+    files, reads, limited = Files(a="v0"), [], True
 
     def read(path):
         reads.append(path)
-        if len(reads) > 1:
+        if len(reads) > 1 and limited:
             raise Transient("rate limited")
         return files.texts[path]
 
@@ -322,7 +336,13 @@ def test_a_target_that_cannot_be_read_is_not_taken_to_be_unchanged(app):
         app.call(files.tool(snapshot=read), "a", "ours")
         files.texts["a"] = "theirs"
         scope.abort()
-    assert (files.texts, scope.report.steps["write"].compensation) == ({"a": "theirs"}, "conflict")
+    assert (files.texts, app.choices()) == ({"a": "theirs"}, {"write": {"retry", "compensated", "leave"}})
+
+    limited = False
+    app.decide("write", "retry")
+    app.recover()
+    assert (files.texts, app.step("write").compensation) == ({"a": "theirs"}, "conflict")
+    assert [change.found for change in app.step("write").diff] == ["theirs"]
 
 
 @pytest.mark.parametrize(("edit", "status"), [({}, "compensated"), ({"db": "theirs"}, "needs_attention")])

@@ -23,6 +23,7 @@ from simulation.process import is_ours
 from simulation.threads import Event, run_blocking
 
 RUN = "run"
+_MOST_FAILURES = 8  # a service may replay its refusal of a custom key for ever
 
 
 class AgentGaveUp(Exception):
@@ -140,6 +141,8 @@ class Caller:
             order += CORRECTED  # a model that is not being replayed remembers its mistake
         # A failure that goes to a person is theirs to repeat: both doing so would ask for the effect twice.
         for attempt in range(1 + plan.retries * tool.is_the_agents_to_repeat):
+            if plan.replay == "neither" and schedule.failures[name, order] >= _MOST_FAILURES:
+                break
             call_id = f"{name}/{order}/{attempt}" if plan.replay == "call ids" else None
             try:
                 if plan.proposes and call_id:
@@ -153,6 +156,7 @@ class Caller:
                 return False
             except (Failed, Transient, OutcomeUnknown, KeyReused, ConnectionResetError, TimeoutError) as error:
                 schedule.note("the agent gets {} from {}", type(error).__name__, name)
+                schedule.failures[name, order] += isinstance(error, Failed)
                 if isinstance(error, Failed) and (name, order) in schedule.world.mistakes:
                     schedule.corrected.add((name, order + CORRECTED))
                     return await self._use_tool(name, order + CORRECTED)

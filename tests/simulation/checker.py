@@ -197,10 +197,15 @@ class Checker:
                 visible = self._rereads.pop((request.process, effect), effect.edit_at_stake)
                 # Nor can a snapshot hook tell the action's own work from an edit made before it first looked.
                 first, reads = self._first_reads.get(effect, (0, 0))
-                if effect.tool.is_guarded_by_snapshot and reads > 1 and visible == first:
+                if effect.tool.is_guarded_by_snapshot and reads > 1 and visible in (first, self._first_stored(effect)):
                     continue
                 if visible > self._overwritable.get(effect, 0):
                     self.fail("overwrite", f"the {request} would overwrite someone's edit")
+
+    def _first_stored(self, effect):
+        """The edit that the first stored reading shows. An earlier reading may have been lost with its process."""
+        readings = (each["after"] for each in self.events_of(effect.step) if each.get("after"))
+        return max(0, -next(readings, {}).get("value", {"id": 0})["id"])
 
     # What the run says of itself.
 

@@ -57,6 +57,7 @@ class Schedule:
         self._report, self._stale_at = None, 0.0
         self._reported = set()  # the attempts whose end their own process has stored
         self._hiccups = Counter()
+        self.failures = Counter()  # how often each of the agent's calls has failed
         self.corrected = set()  # the calls that the agent has made in place of mistaken ones
 
     def now(self):

@@ -237,7 +237,8 @@ class CallState(Struct, eq=False):
             self.error, self.retry_at, self.lookups = error, retry_at, ()
 
     def _succeed(self, attempt: Attempt, result: Any, unstored: str | None, after: ev.Reading | None) -> None:
-        attempt.after = after
+        # A lookup and a late reply each bring a reading. If they differ, either may hold someone else's change.
+        attempt.after = after if attempt.after in (None, after) else {"error": "it changed between two readings"}
         if self.effect is None and self.given_up != "superseded":
             self.effect, self.result, self.unstored = attempt, result, unstored
             self.error = self.refusal = None

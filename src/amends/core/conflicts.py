@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from amends.core.events import Change, Reading
+from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.values import plain
 
@@ -39,8 +40,6 @@ def snapshot_is_safe_to_restore(step: Step, reading: Reading, steps: Iterable[St
     left = plain(effect and effect.after)
     if _was_forced_over(step, reading):
         return True
-    if "error" in reading:
-        return False
     if found in (left, {"value": plain(step.snapshot)}):
         return True
     for later in chain(filter(None, [step.next_on_target]), steps):
@@ -48,6 +47,26 @@ def snapshot_is_safe_to_restore(step: Step, reading: Reading, steps: Iterable[St
         if restored and found == plain(restored.after) and left == {"value": plain(later.snapshot)}:
             return True
     return False
+
+
+def snapshot_was_undone(state: RunState, step: Step) -> bool:
+    """Whether an earlier step on the same target has been compensated ahead of this one, which restores a snapshot."""
+    is_late = step.had_late_news or 0 < state.first_compensation < step.succeeded_seq
+    if not (is_late and step.call("compensation").rules.restores_snapshot):
+        return False
+    undone = (other for other in state.steps.values() if other.compensation and other.compensation.may_have_effect)
+    return any(other.acted_at < step.acted_at and _may_share_target(step, other) for other in undone)
+
+
+def _may_share_target(step: Step, other: Step) -> bool:
+    """A step that a person confirmed has no external id, so it may have that of any other that restores a snapshot."""
+    if step.target is not None and step.target == other.target:
+        return True
+    if not all("external_id" in each.action.rules.hooks for each in (step, other)):
+        return False
+    if None in (step.external_id, other.external_id):
+        return other.call("compensation").rules.restores_snapshot
+    return step.external_id == other.external_id
 
 
 def own_later_changes(step: Step) -> Iterator[Step]:

@@ -35,8 +35,8 @@ def makes_good(step: Step, failure: Step) -> bool:
     """
     if step.fingerprint == failure.fingerprint:
         return True
-    same_target = step.group == failure.group and step.target is not None and step.target == failure.target
-    same_target = same_target and step.subject == failure.subject
+    same_target = step.asked_target is not None and step.asked_target == failure.asked_target
+    same_target = same_target and (step.group, step.subject) == (failure.group, failure.subject)
     return same_target and step.first_position > failure.revision and not _turns(step) & _turns(failure)
 
 
@@ -98,7 +98,7 @@ class ScopeState:
         if not self._failures:
             return []
         candidates = self._failures.get(step.fingerprint, {}) | self._failures_by_target.get(
-            (step.group, step.target), {}
+            (step.group, step.asked_target), {}
         )
         closed = [failure for failure in candidates.values() if failure is not step and makes_good(step, failure)]
         for failure in closed:
@@ -117,7 +117,7 @@ class ScopeState:
             _file(self.replaceable, step.fingerprint, step, failed and step.has_alternative)
             excused = step.failure_accepted or action.left or step.rules.read_only or step.on_failure == "skip"
             _file(self._failures, step.fingerprint, step, failed and not excused)
-            _file(self._failures_by_target, (step.group, step.target), step, failed and not excused)
+            _file(self._failures_by_target, (step.group, step.asked_target), step, failed and not excused)
 
 
 def _file(index: dict[K, dict[str, Step]], key: K, step: Step, belongs: bool) -> None:

@@ -23,7 +23,7 @@ class RunState:
     blocked: ev.Blocked | None = None
     finished: str | None = None
     pivot: Step | None = None  # It is the latest pivot to succeed.
-    compensation_began = False
+    first_compensation = 0  # It is the position at which a compensation first began, or was made by hand.
     abandoned = False  # A person closed the run past a pivot.
     anything_left = False
     ever_asked = False  # Some call has asked for an approval.
@@ -49,6 +49,10 @@ class RunState:
     def scope(self) -> ScopeState:
         """The state of the tool calls. A run without any has an empty one."""
         return ScopeState()
+
+    @property
+    def compensation_began(self) -> bool:
+        return self.first_compensation > 0
 
     @property
     def going_back(self) -> bool:
@@ -129,7 +133,7 @@ class RunState:
         step = self.steps[event.step] = new_step(event.step, len(self.steps), self.tools[event.tool], event.tool)
         step.arguments, step.fingerprint, step.on_demand = event.arguments, event.fingerprint, not event.deferred
         step.target, step.code, step.action.key = event.target, event.code, event.key
-        step.subject, step.captured = event.subject, event.captured
+        step.asked_target, step.subject, step.captured = event.target, event.subject, event.captured
         if event.key is not None:
             self.by_key[event.tool, event.key] = step
         if event.deferred and self.phase == "committed":
@@ -139,7 +143,7 @@ class RunState:
 
     def _begin_attempt(self, step: Step, intent: ev.Intent) -> None:
         if intent.kind == "compensation":
-            self.compensation_began = True
+            self.first_compensation = self.first_compensation or self.seq
         elif "idempotency_key" in step.action.rules.hooks:
             self.by_key[step.rules.tool, intent.key] = step
         step.apply(intent, self.seq)
@@ -187,7 +191,8 @@ class RunState:
             case ev.Resolved():
                 self.epoch += 1
                 self.anything_left |= event.decision == "leave"
-                self.compensation_began |= event.decision == "compensated" and event.kind == "compensation"
+                if event.decision == "compensated" and event.kind == "compensation":
+                    self.first_compensation = self.first_compensation or self.seq
                 if event.problem == "pivot" and event.decision == "leave":
                     self.abandoned = True
                 elif event.problem == "pivot":

@@ -56,6 +56,7 @@ class Step(Struct, eq=False):
     fingerprint: str = ""
     nth: int = 0  # That many equal calls came before it.
     call_ids: tuple[str, ...] = ()
+    asked_target: str | None = None  # It is the target of the call as it was asked for, whatever alternative runs.
     subject: str | None = None
     code: str | None = None
     captured: str | None = None
@@ -287,6 +288,16 @@ class Step(Struct, eq=False):
             call.approval = call.approver = self.choice = None
             if event.result is not None:
                 self.action.result, self.action.unstored, self.result_from_person = event.result, None, True
+            if call is self.compensation and self.rules.on_unknown == "compensate":
+                self._void_if_overtaken(call)
+
+    def _void_if_overtaken(self, undoing: CallState) -> None:
+        """Renews a harmless compensation that may have spent its key before its action landed."""
+        overtaken = [each for each in self.action.history if set(each.followers) & set(undoing.history)]
+        for attempt in overtaken:
+            attempt.followers = tuple(each for each in attempt.followers if each not in undoing.history)
+        if overtaken:
+            self.void_compensation()
 
 
 def new_step(name: str, index: int, rules: Rules, group: str) -> Step:

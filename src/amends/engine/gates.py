@@ -225,6 +225,7 @@ class Gates:
             return
         known = conflicts.evidence(step)
         (found, version), versions = (yield from self._ask("reread", known)).value
+        self._check_snapshot_is_current(found, found)
         if not conflicts.unchanged(step, (found, version), list(zip(known, versions, strict=True))):
             raise self._conflict(found, conflicts.diff(step.action.result, found))
 
@@ -238,25 +239,25 @@ class Gates:
             return
         reply = yield from self._ask("guard")
         reading = reply.value
-        if self.step.had_late_news and "conflict" not in self.call.forced and self._snapshot_was_undone():
-            message = "it landed late, and its snapshot holds a change that the run has undone since"
-            changes = conflicts.diff(self.step.snapshot, reading.get("value"))
-            raise self._hold_back(ev.ConflictFound, message, seen=[reading], diff=changes)
+        if "error" in reading:  # This is no conflict, since a person cannot be shown what `force` would overwrite.
+            message = f"its snapshot failed: {reading['error']}"
+            if reply.delay is None:
+                raise self._refuse("hook", message)
+            raise self._postpone(message, self.run.now + reply.delay)
+        self._check_snapshot_is_current(reading, reading.get("value"))
         if not conflicts.snapshot_is_safe_to_restore(self.step, reading, self.run.state.steps.values()):
-            if "error" in reading and reply.delay is not None:
-                raise self._postpone(f"its snapshot failed: {reading['error']}", self.run.now + reply.delay)
             if effect.after is None or "error" in effect.after:
                 message = "its target has changed since its snapshot, and nothing shows that the step alone changed it"
                 changes = conflicts.diff(self.step.snapshot, reading.get("value"))
                 raise self._hold_back(ev.ConflictFound, message, seen=[reading], diff=changes)
             raise self._conflict(reading, conflicts.diff(effect.after.get("value"), reading.get("value")))
 
-    def _snapshot_was_undone(self) -> bool:
-        """Whether an earlier step on the same target has been compensated ahead of this one."""
-        step = self.step
-        others = (other for other in self.run.state.steps.values() if other.target == step.target)
-        undoings = (other.compensation for other in others if other.acted_at < step.acted_at)
-        return any(undoing is not None and undoing.may_have_effect for undoing in undoings)
+    def _check_snapshot_is_current(self, seen: Any, found: Any) -> None:
+        if "conflict" not in self.call.forced and conflicts.snapshot_was_undone(self.run.state, self.step):
+            message = "it landed late, and its snapshot may hold a change that the run has undone since"
+            raise self._hold_back(
+                ev.ConflictFound, message, seen=[seen], diff=conflicts.diff(self.step.snapshot, found)
+            )
 
     def _sources(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What a step's parameters are filled from: input fields, and the results of the steps that it uses."""

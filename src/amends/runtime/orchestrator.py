@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, Self, TextIO
 
-from amends.core import decisions
 from amends.core.events import Decision
 from amends.definition.options import Amount, Duration, one_of
 from amends.definition.saga import Saga
@@ -14,12 +13,12 @@ from amends.ledger.chain import Chain
 from amends.ledger.location import open_ledger
 from amends.ledger.protocol import Ledger
 from amends.report.model import Approval, Entry, Proposal, Report
-from amends.runtime import audit, desk, recovery
+from amends.runtime import audit, decisions, queries, recovery
 from amends.runtime.audit import Progress
 from amends.runtime.clock import Clock, SystemClock
-from amends.runtime.desk import Moment
 from amends.runtime.driver import Driver
 from amends.runtime.host import RunManager
+from amends.runtime.queries import Moment
 from amends.runtime.registry import Registry
 from amends.runtime.sagas import SagaCall
 from amends.runtime.scope import Scope, check_not_nested
@@ -185,7 +184,7 @@ class Orchestrator:
         await recovery.Worker(self._host, driver, stop, concurrency).work()
 
     def report(self, run_id: str) -> Report:
-        return desk.report(self._host, self._host.read(run_id))
+        return queries.report(self._host, self._host.read(run_id))
 
     async def areport(self, run_id: str) -> Report:
         return await self._host.aio.blocking(partial(self.report, run_id))
@@ -204,7 +203,7 @@ class Orchestrator:
 
         With `asking`, only runs that have a pending approval.
         """
-        return desk.runs(self._host, status, saga, since, limit, before, asking)
+        return queries.runs(self._host, status, saga, since, limit, before, asking)
 
     async def aruns(
         self,
@@ -216,33 +215,35 @@ class Orchestrator:
         before: str | None = None,
         asking: bool = False,
     ) -> list[Report]:
-        return await self._host.aio.blocking(partial(desk.runs, self._host, status, saga, since, limit, before, asking))
+        return await self._host.aio.blocking(
+            partial(queries.runs, self._host, status, saga, since, limit, before, asking)
+        )
 
     def history(self, run_id: str) -> list[Entry]:
-        return desk.history(self._host, run_id)
+        return queries.history(self._host, run_id)
 
     async def ahistory(self, run_id: str) -> list[Entry]:
         return await self._host.aio.blocking(partial(self.history, run_id))
 
     def approvals(self, run_id: str | None = None) -> list[Approval]:
         """Those that are pending, oldest first."""
-        return desk.approvals(self._host, run_id)
+        return queries.approvals(self._host, run_id)
 
     async def aapprovals(self, run_id: str | None = None) -> list[Approval]:
         return await self._host.aio.blocking(partial(self.approvals, run_id))
 
     def approve(self, id: str, *, by: str, note: str = "") -> Report:
         """Like every decision, it only writes to the ledger. The first one stands."""
-        return run_sync(desk.answer(self._host, self._host.sync, id, True, by, note))
+        return run_sync(decisions.answer(self._host, self._host.sync, id, True, by, note))
 
     async def aapprove(self, id: str, *, by: str, note: str = "") -> Report:
-        return await desk.answer(self._host, self._host.aio, id, True, by, note)
+        return await decisions.answer(self._host, self._host.aio, id, True, by, note)
 
     def reject(self, id: str, *, by: str, note: str = "") -> Report:
-        return run_sync(desk.answer(self._host, self._host.sync, id, False, by, note))
+        return run_sync(decisions.answer(self._host, self._host.sync, id, False, by, note))
 
     async def areject(self, id: str, *, by: str, note: str = "") -> Report:
-        return await desk.answer(self._host, self._host.aio, id, False, by, note)
+        return await decisions.answer(self._host, self._host.aio, id, False, by, note)
 
     def resolve(
         self,
@@ -256,7 +257,9 @@ class Orchestrator:
         revision: int | None = None,
     ) -> Report:
         """Answers what a step is stuck on. With a report's `revision`, it is refused if the run has changed since."""
-        return run_sync(desk.resolve(self._host, self._host.sync, run_id, step, decision, by, result, note, revision))
+        return run_sync(
+            decisions.resolve(self._host, self._host.sync, run_id, step, decision, by, result, note, revision)
+        )
 
     async def aresolve(
         self,
@@ -269,14 +272,14 @@ class Orchestrator:
         note: str = "",
         revision: int | None = None,
     ) -> Report:
-        return await desk.resolve(self._host, self._host.aio, run_id, step, decision, by, result, note, revision)
+        return await decisions.resolve(self._host, self._host.aio, run_id, step, decision, by, result, note, revision)
 
     def undo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
         """Turns a run back, even a completed one. Refused past a pivot."""
-        return run_sync(desk.record(self._host, self._host.sync, run_id, decisions.undo, by, note, revision))
+        return run_sync(decisions.undo(self._host, self._host.sync, run_id, by, note, revision))
 
     async def aundo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
-        return await desk.record(self._host, self._host.aio, run_id, decisions.undo, by, note, revision)
+        return await decisions.undo(self._host, self._host.aio, run_id, by, note, revision)
 
     def verify(
         self, run_id: str | None = None, *, against: Iterable[str] | None = None, progress: Progress = None
@@ -298,7 +301,7 @@ class Orchestrator:
 
     def prune(self, before: Moment, *, progress: Progress = None) -> int:
         """Drops the runs that finished before then, leaving their ids and custom keys taken. Returns how many."""
-        return audit.prune(self._host, desk.moment(self._host.clock.now(), "before", before), progress)
+        return audit.prune(self._host, queries.moment(self._host.clock.now(), "before", before), progress)
 
     async def aprune(self, before: Moment, *, progress: Progress = None) -> int:
         return await self._host.aio.blocking(partial(self.prune, before, progress=progress))

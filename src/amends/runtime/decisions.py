@@ -1,0 +1,105 @@
+"""Recording what a person decides about a run, from any process and without definitions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from amends.core import decisions
+from amends.core import events as ev
+from amends.core.agenda import Agenda
+from amends.core.state import RunState
+from amends.definition.bindings import Memory
+from amends.definition.faults import storable
+from amends.definition.shapes import shape_mismatch
+from amends.definition.values import Unstorable, untyped
+from amends.engine.drive import decide
+from amends.errors import DecisionError, RunNotFound
+from amends.report.model import Report
+from amends.runtime.driver import Driver
+from amends.runtime.host import RunManager
+from amends.runtime.live import LiveRun
+from amends.runtime.registry import Registry
+
+# It turns the run, the time, who decides and their note into the events that record the decision.
+Decider = Callable[[Agenda, float, str, str], list[ev.Event]]
+
+
+async def answer(host: RunManager, driver: Driver, id: str, approved: bool, by: str, note: str) -> Report:
+    def decider(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
+        return decisions.answer_approval(agenda, now, id, approved, by, note)
+
+    try:
+        return await record(host, driver, decisions.run_of_approval(str(id)), decider, by, note, None)
+    except RunNotFound:
+        raise DecisionError(f"there is no approval {id!r}") from None
+
+
+async def resolve(
+    host: RunManager,
+    driver: Driver,
+    run_id: str,
+    step: str,
+    choice: str,
+    by: str,
+    result: Any,
+    note: str,
+    revision: int | None,
+) -> Report:
+    def decider(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
+        return decisions.resolve(agenda, now, step, str(choice).strip().lower(), by, note, stored)
+
+    def store() -> Any:
+        return store_result(host.registry, host.state_of(host.read(run_id)), step, choice, result)
+
+    stored = None if result is None else await driver.blocking(store)
+    return await record(host, driver, run_id, decider, by, note, revision)
+
+
+def store_result(registry: Registry, state: RunState, name: str, decision: str, result: Any) -> Any:
+    """Checked against the step's own type, where this process has its definition, and else against its outline."""
+    step, saga = state.steps.get(name), registry.saga_of(state)
+    tool = step and (saga.tools.get(name) if saga else registry.memory_of(state).tools.get(step.declared.tool))
+    try:
+        stored = untyped().store(result)
+        if str(decision).strip().lower() not in ("happened", "retry"):
+            return stored  # No other decision takes a result, which is the better thing to be told.
+        if step and tool and step.option <= len(tool.alternatives):
+            codec = tool.option(step.option).result_codec
+            stored = codec.restore(stored, codec.load(stored))
+        elif step and (mismatch := shape_mismatch(step.rules, result)):
+            raise Unstorable(mismatch)
+    except Unstorable as error:
+        raise DecisionError(f"that result does not fit step {name!r} of run {state.id!r}: {error}") from None
+    return stored
+
+
+def signed(decider: Decider, by: str, note: str, revision: int | None) -> Callable[[Agenda, float], list[ev.Event]]:
+    if not isinstance(by, str) or not by.strip():
+        raise DecisionError("a decision needs `by`: who is making it")
+
+    def events(agenda: Agenda, now: float) -> list[ev.Event]:
+        if revision is not None and agenda.state.seq != revision:
+            raise DecisionError(f"run {agenda.state.id!r} has changed since it was read; look at it again")
+        return decider(agenda, now, storable(by.strip(), 255), storable(str(note or "")))
+
+    return events
+
+
+async def record(
+    host: RunManager, driver: Driver, run_id: str, decider: Decider, by: str, note: str, revision: int | None
+) -> Report:
+    def read() -> LiveRun:
+        stored, agenda = host.load(run_id)
+        run = host.open(agenda.state, stored, None, None, Memory())
+        run.reuse(agenda)
+        return run
+
+    events = signed(decider, by, note, revision)
+    run = await driver.blocking(read)
+    await driver.drive(run, decide(run, events))
+    host.wake_workers()
+    host.recent.keep(run)
+    return run.report()
+
+
+async def undo(host: RunManager, driver: Driver, run_id: str, by: str, note: str, revision: int | None) -> Report:
+    return await record(host, driver, run_id, decisions.undo, by, note, revision)

@@ -416,3 +416,8 @@ def test_an_exploration_that_could_show_nothing_is_refused():
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_an_injected_crash_logs_no_error(explore_with, caplog):
+    explore_with(lambda shop: [shop.tool("book"), shop.tool("pen")])
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []

@@ -50,7 +50,7 @@ async def resolve(
     def store() -> Any:
         return store_result(host.registry, host.state_of(host.read(run_id)), step, choice, result)
 
-    stored = None if result is None else await driver.blocking(store)
+    stored = None if result is None else await driver.runner.blocking(store)
     return await record(host, driver, run_id, decider, by, note, revision)
 
 
@@ -94,7 +94,7 @@ async def record(
         return run
 
     events = signed(decider, by, note, revision)
-    run = await driver.blocking(read)
+    run = await driver.runner.blocking(read)
     await driver.drive(run, decide(run, events))
     host.wake_workers()
     host.recent.keep(run)

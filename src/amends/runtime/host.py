@@ -28,13 +28,14 @@ from amends.report.model import Report
 from amends.report.todo import describe_worker
 from amends.runtime.clock import Clock, monotonic
 from amends.runtime.committer import Committer
-from amends.runtime.driver import AsyncDriver, Driver, SyncDriver
+from amends.runtime.driver import Driver
 from amends.runtime.leases import Leases
 from amends.runtime.live import LiveRun, Ownership
 from amends.runtime.pool import Pool
 from amends.runtime.recent import RecentRuns
 from amends.runtime.registry import Registry, added_gates
 from amends.runtime.releases import PendingReleases
+from amends.runtime.runners import MakeRunners, standard_runners
 from amends.runtime.threads import run_sync, running_loop
 from amends.runtime.tracing import Tracer
 
@@ -46,9 +47,6 @@ _managers: "weakref.WeakSet[RunManager]" = weakref.WeakSet()
 
 class RunManager:
     """Keeps the runs that one orchestrator owns, from their creation or claim to their release."""
-
-    sync_driver: type[SyncDriver] = SyncDriver
-    async_driver: type[AsyncDriver] = AsyncDriver
 
     def __init__(
         self,
@@ -64,21 +62,23 @@ class RunManager:
         self.ledger, self._owns_ledger, self.registry, self.settings = ledger, owns_ledger, registry, settings
         self.observers, self.chain, self.clock, self.tracer = observers, chain, clock, tracer
         self.closed = False
+        self._make_runners: MakeRunners = standard_runners
         self.start_threads()
         _managers.add(self)
 
     def start_threads(self) -> None:
-        pool = Pool()
-        self.assemble(pool, Leases(self.ledger, pool, self.settings.lease, self.clock))
-
-    def assemble(self, pool: Pool, leases: Leases) -> None:
-        self.pool, self.leases = pool, leases
-        committer = Committer(self.ledger, self.chain, pool, self.clock.now)
-        self.sync = self.sync_driver(committer, pool, self.clock)
-        self.aio = self.async_driver(committer, pool, self.clock)
-        self.releases = PendingReleases(committer, pool, self._forget)
+        self.pool = pool = Pool()
+        self.leases = Leases(self.ledger, pool, self.settings.lease, self.clock)
+        self._committer = Committer(self.ledger, self.chain, pool, self.clock.now)
+        self.use_runners(self._make_runners)
+        self.releases = PendingReleases(self._committer, pool, self._forget)
         self.recent = RecentRuns(self.ledger)
         self.workers: list[Callable[[], None]] = []  # Each wakes one `work` loop.
+
+    def use_runners(self, make: MakeRunners) -> None:
+        self._make_runners = make
+        runners = make(self.pool, self.clock)
+        self.sync, self.aio = (Driver(runner, self._committer, self.pool, self.clock) for runner in runners)
 
     def check_open(self) -> None:
         if self.closed:
@@ -197,9 +197,9 @@ class RunManager:
                 await self.release(driver, run)
             elif detach:
                 self._halt(run)
-                await driver.shielded(self.release(driver, run, wait=_DETACH_WAIT))
+                await driver.runner.shielded(self.release(driver, run, wait=_DETACH_WAIT))
             else:
-                await driver.shielded(self.turn_back(driver, run, error))
+                await driver.runner.shielded(self.turn_back(driver, run, error))
             raise
         try:
             self._retire(run)
@@ -243,7 +243,7 @@ class RunManager:
         if run.released and run.worker and not (run.halt or run.state.finished):
             with suppress(Exception):
                 again = partial(self.ledger.claim, run.id, run.worker, self.settings.lease, self.clock.now())
-                if await driver.blocking(again):
+                if await driver.runner.blocking(again):
                     run.released, run.unsure = False, True
                     await driver.commit(run, Commit())
 
@@ -258,7 +258,7 @@ class RunManager:
             while True:
                 with run.lock:
                     quiet, seen = run.is_quiet, run.changes
-                if quiet or (left := until - monotonic()) <= 0 or not await driver.until_change(run, seen, left):
+                if quiet or (left := until - monotonic()) <= 0 or not await driver.runner.until_change(run, seen, left):
                     break
             with suppress(LedgerError):
                 await driver.commit(run, Commit(release=quiet))
@@ -297,7 +297,7 @@ class RunManager:
             while run.halt is None and not run.released:
                 seen = run.changes
                 await driver.drive(run, drive(run))
-                await driver.until_change(run, seen, _WATCH_EVERY)
+                await driver.runner.until_change(run, seen, _WATCH_EVERY)
         except BaseException as error:
             with run.lock:
                 run.stop(error)

@@ -33,8 +33,6 @@ class Orchestrator:
     `sagas` and `tools` are what it can recover; whatever it runs is added to them.
     """
 
-    _host_class = RunManager
-
     def __init__(
         self,
         ledger: str | os.PathLike[str] | Ledger,
@@ -69,7 +67,7 @@ class Orchestrator:
             raise DefinitionError(f"Orchestrator: ledger must be a path, a URL or a Ledger, not {ledger!r}")
         else:
             store = ledger
-        self._host = self._host_class(
+        self._host = RunManager(
             store, store is not ledger, registry, settings, observers, Chain(audit_key), clock or SystemClock(), tracer
         )
 
@@ -90,7 +88,7 @@ class Orchestrator:
         self._host.close()
 
     async def aclose(self) -> None:
-        await self._host.aio.blocking(self.close)
+        await self._host.aio.runner.blocking(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -187,7 +185,7 @@ class Orchestrator:
         return queries.report(self._host, self._host.read(run_id))
 
     async def areport(self, run_id: str) -> Report:
-        return await self._host.aio.blocking(partial(self.report, run_id))
+        return await self._host.aio.runner.blocking(partial(self.report, run_id))
 
     def runs(
         self,
@@ -215,7 +213,7 @@ class Orchestrator:
         before: str | None = None,
         asking: bool = False,
     ) -> list[Report]:
-        return await self._host.aio.blocking(
+        return await self._host.aio.runner.blocking(
             partial(queries.runs, self._host, status, saga, since, limit, before, asking)
         )
 
@@ -223,14 +221,14 @@ class Orchestrator:
         return queries.history(self._host, run_id)
 
     async def ahistory(self, run_id: str) -> list[Entry]:
-        return await self._host.aio.blocking(partial(self.history, run_id))
+        return await self._host.aio.runner.blocking(partial(self.history, run_id))
 
     def approvals(self, run_id: str | None = None) -> list[Approval]:
         """Those that are pending, oldest first."""
         return queries.approvals(self._host, run_id)
 
     async def aapprovals(self, run_id: str | None = None) -> list[Approval]:
-        return await self._host.aio.blocking(partial(self.approvals, run_id))
+        return await self._host.aio.runner.blocking(partial(self.approvals, run_id))
 
     def approve(self, id: str, *, by: str, note: str = "") -> Report:
         """Like every decision, it only writes to the ledger. The first one stands."""
@@ -290,18 +288,18 @@ class Orchestrator:
     async def averify(
         self, run_id: str | None = None, *, against: Iterable[str] | None = None, progress: Progress = None
     ) -> int:
-        return await self._host.aio.blocking(partial(audit.verify, self._host, run_id, against, progress))
+        return await self._host.aio.runner.blocking(partial(audit.verify, self._host, run_id, against, progress))
 
     def export(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
         """Writes one run or all as JSON Lines, with their chain heads. Returns how many runs."""
         return audit.export(self._host, out, run_id, progress)
 
     async def aexport(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
-        return await self._host.aio.blocking(partial(audit.export, self._host, out, run_id, progress))
+        return await self._host.aio.runner.blocking(partial(audit.export, self._host, out, run_id, progress))
 
     def prune(self, before: Moment, *, progress: Progress = None) -> int:
         """Drops the runs that finished before then, leaving their ids and custom keys taken. Returns how many."""
         return audit.prune(self._host, queries.moment(self._host.clock.now(), "before", before), progress)
 
     async def aprune(self, before: Moment, *, progress: Progress = None) -> int:
-        return await self._host.aio.blocking(partial(self.prune, before, progress=progress))
+        return await self._host.aio.runner.blocking(partial(self.prune, before, progress=progress))

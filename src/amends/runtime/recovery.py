@@ -89,7 +89,7 @@ class _Mover:
         self.active: dict[str, LiveRun | None] = {}  # The value is None while the run is being claimed.
         self.error: BaseException | None = None  # It is raised once the other runs have been released.
         self.leaving = False
-        self.waiter = driver.waiter()
+        self.waiter = driver.runner.waiter()
 
     @property
     def stopping(self) -> bool:
@@ -98,7 +98,7 @@ class _Mover:
     async def move(self, run_id: str, patience: float, ask_again: bool) -> tuple[Report | None, bool]:
         """Returns the run's report, unless it has an owner or nothing to do, and whether the run could be claimed."""
         manager = self.manager
-        run = await self.driver.blocking(partial(_take, manager, run_id, ask_again), partial(abandon, manager))
+        run = await self.driver.runner.blocking(partial(_take, manager, run_id, ask_again), partial(abandon, manager))
         try:
             if not isinstance(run, LiveRun):
                 return run, False
@@ -116,7 +116,7 @@ class _Mover:
 
     async def until_fewer_than(self, most: int, timeout: float) -> bool:
         """Waits once for a run to end, unless fewer than `most` are active. Returns False if the time ran out."""
-        waiter = self.waiter = self.driver.waiter()
+        waiter = self.waiter = self.driver.runner.waiter()
         return len(self.active) < most or await waiter.wait(timeout)
 
     async def until_idle(self) -> None:
@@ -152,7 +152,7 @@ class _Recovery(_Mover):
 
     async def recover(self) -> list[Report]:
         """The first pass never waits, so that the short waits of many runs pass together."""
-        summaries = await self.driver.blocking(partial(_candidates, self.manager, REASK_AFTER))
+        summaries = await self.driver.runner.blocking(partial(_candidates, self.manager, REASK_AFTER))
         try:
             await self._move_all(summaries, 0.0)
             await self._move_all([each for each in summaries if each.run_id in self.unfinished], PATIENCE)
@@ -169,8 +169,8 @@ class _Recovery(_Mover):
             if self.leaving:
                 break
             self.active[summary.run_id] = None
-            if len(summaries) > 1 and self.driver.moves_runs_together:
-                self.driver.spawn(self._move_one(summary, patience))
+            if len(summaries) > 1 and self.driver.runner.moves_runs_together:
+                self.driver.runner.spawn(self._move_one(summary, patience))
             else:
                 await self._move_one(summary, patience)
         await self.until_idle()
@@ -237,11 +237,11 @@ class Worker(_Mover):
     async def work(self) -> None:
         manager = self.manager
         manager.check_open()
-        unwatch = await self.driver.blocking(partial(manager.ledger.watch, self.wake), lambda unwatch: unwatch())
+        unwatch = await self.driver.runner.blocking(partial(manager.ledger.watch, self.wake), lambda unwatch: unwatch())
         manager.workers.append(self.wake)
         try:
             while not self.stopping:
-                waiter = self.waiter = self.driver.waiter()
+                waiter = self.waiter = self.driver.runner.waiter()
                 if monotonic() < self.next_look or not await self._start_what_is_due():
                     await waiter.wait(_POLL)
         finally:
@@ -252,7 +252,7 @@ class Worker(_Mover):
 
     async def _start_what_is_due(self) -> bool:
         try:
-            summaries = await self.driver.blocking(partial(_candidates, self.manager, PATIENCE))
+            summaries = await self.driver.runner.blocking(partial(_candidates, self.manager, PATIENCE))
         except LedgerError as error:
             get_logger().error("the ledger cannot be read", error=type(error).__name__)
             return False
@@ -268,7 +268,7 @@ class Worker(_Mover):
             if self.stopping:
                 break
             self.active[summary.run_id] = None
-            self.driver.spawn(self._move_one(summary))
+            self.driver.runner.spawn(self._move_one(summary))
         return bool(wanted)
 
     def _rests(self, summary: Summary) -> bool:

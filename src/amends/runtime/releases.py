@@ -19,8 +19,6 @@ class PendingReleases:
     A run that waits here needs no thread of its own.
     """
 
-    retries = True
-
     def __init__(self, committer: Committer, pool: Pool, forget: Callable[[LiveRun], None]) -> None:
         self._committer, self._pool, self._forget = committer, pool, forget
         self._lock, self._flushing = threading.Lock(), threading.Lock()
@@ -79,7 +77,7 @@ class PendingReleases:
         """Forgets a run unless its write is worth another try. Returns whether it did."""
         run, error = request.run, request.error
         if run.pending and run.stored_seq:
-            if self.retries and not isinstance(error, LedgerCorrupt):
+            if not isinstance(error, LedgerCorrupt):
                 return False
             get_logger(run_id=run.id).error("an outcome could not be stored")
         self._forget(run)

@@ -107,7 +107,7 @@ class SagaCall(Submission):
         self.host = host
 
     async def start(self, driver: Driver) -> str:
-        while not self.may_exist or await driver.blocking(self._existing) is None:
+        while not self.may_exist or await driver.runner.blocking(self._existing) is None:
             run = self._create(owned=False)
             try:
                 await driver.drive(run, run.commit())
@@ -123,7 +123,7 @@ class SagaCall(Submission):
 
     async def run(self, driver: Driver, check: bool, detach: bool = False) -> Report:
         host = self.host
-        run = found = await driver.blocking(self._take, partial(abandon, host)) if self.may_exist else None
+        run = found = await driver.runner.blocking(self._take, partial(abandon, host)) if self.may_exist else None
         try:
             if isinstance(found, Report):
                 return checked(found, None) if check else found

@@ -211,7 +211,7 @@ class Scope:
         run: LiveRun | None = None
         try:
             if self.run_id in host.recent:
-                run = await driver.blocking(self._take_recent, partial(abandon, host))
+                run = await driver.runner.blocking(self._take_recent, partial(abandon, host))
             is_new = run is None
             if run is None:
                 start = {"at": now, "atomic": self._atomic, "context": self._context, "deadline": deadline}
@@ -220,7 +220,7 @@ class Scope:
                     await driver.drive(run, begin(run))
                 except AlreadyStarted:
                     await host.release(driver, run)
-                    run, is_new = await driver.blocking(self._take_stored, partial(abandon, host)), False
+                    run, is_new = await driver.runner.blocking(self._take_stored, partial(abandon, host)), False
             if not is_new:
                 run.loop = running_loop()
                 if not run.released:
@@ -271,7 +271,7 @@ class Scope:
         # A coroutine that is closed cannot await, and an interpreter that is exiting can start no thread.
         closed = isinstance(error, GeneratorExit) and self._in_generator and not sys.is_finalizing()
         if error is not None and (closed or isinstance(error, INTERRUPTS)):
-            await driver.shielded(host.turn_back(driver, run, error))
+            await driver.runner.shielded(host.turn_back(driver, run, error))
             return None
         if error is not None and not isinstance(error, Exception):
             await host.release(driver, run)

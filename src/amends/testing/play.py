@@ -37,13 +37,13 @@ class Play:
             self.report = self._settle()
             if UNDO in faults and self.report.status == "completed":
                 with suppress(DecisionError):  # it is past a pivot
-                    self._process.undo(RUN_ID, by="explore")
+                    self._process.orchestrator.undo(RUN_ID, by="explore")
                     self.undone, self.report = True, self._settle()
             self._timeline.land_all()
             self.end = self._observe()
-            self.history = self._process.history(RUN_ID)
+            self.history = self._process.orchestrator.history(RUN_ID)
         finally:
-            self._process.close()
+            self._process.orchestrator.close()
 
     @property
     def points(self) -> list[Point]:
@@ -89,12 +89,12 @@ class Play:
         return self._answers[approval.id]
 
     def _begin(self) -> None:
-        case, process = self.case, self._process
+        case, orchestrator = self.case, self._process.orchestrator
         if case.saga is not None:
-            process.run(case.saga, case.input, run_id=RUN_ID, context=case.context, check=False, independent=True)
+            orchestrator.run(case.saga, case.input, run_id=RUN_ID, context=case.context, check=False, independent=True)
             return
         assert case.agent is not None
-        scope = process.scope(RUN_ID, context=case.context, independent=True)
+        scope = orchestrator.scope(RUN_ID, context=case.context, independent=True)
         agent = partial(case.agent, scope) if _takes_an_argument(case.agent) else case.agent
         with suppress(Exception), scope:  # the report says what became of it
             self._timeline.loops.call(agent)
@@ -109,7 +109,7 @@ class Play:
                 raise
         process.await_calls()
         if process.dead and not process.endless:
-            process.close()
+            process.orchestrator.close()
             self._observe()
             self._timeline.move_to(self._timeline.now() + LEASE + _ROUNDING)
             self._process = self._boot()
@@ -119,13 +119,13 @@ class Play:
         """Does what a worker would. One that only asks a silent lookup again gets nowhere."""
         before = None
         for _ in range(MOST_TRIES * 10):
-            report = self._process.report(RUN_ID)
+            report = self._process.orchestrator.report(RUN_ID)
             asks_in_vain = report.status == "needs_attention" and report.steps == before
             if report.status in FINAL or report.due_at is None or self.endless or asks_in_vain:
                 break
             before = report.steps
             self._timeline.move_to(report.due_at.timestamp() + _ROUNDING)
-            for moved in self._survive(self._process.recover) or ():
+            for moved in self._survive(self._process.orchestrator.recover) or ():
                 if any(todo.reason == "definition" for todo in moved.todo):
                     return moved
         return report

@@ -6,24 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, cast
 
-from msgspec.structs import replace
-
-from amends.core.rules import DEFAULT_TIMEOUT
-from amends.core.state import RunState
-from amends.definition.bindings import Memory
-from amends.definition.job import Caller, Job
-from amends.definition.saga import Saga
-from amends.definition.step_job import StepJob
-from amends.engine.requests import Reply
-from amends.errors import Failed, LedgerError
-from amends.ledger.protocol import Ledger, Rejected, Stored, Write
-from amends.report.model import Approval
-from amends.runtime.host import RunManager
-from amends.runtime.live import LiveRun
-from amends.runtime.orchestrator import Orchestrator
+from amends import Approval, Failed, Ledger, LedgerError, Orchestrator
+from amends.adapters.runner import DEFAULT_TIMEOUT, Caller, Job, Reply, StepJob, with_runners
+from amends.ledger.protocol import Rejected, Write
 from amends.testing import schedule as faults
 from amends.testing.case import Case
-from amends.testing.drivers import ExploredAsync, ExploredSync
+from amends.testing.runners import explorer_runners
 from amends.testing.schedule import Schedule
 from amends.testing.timeline import Timeline
 
@@ -36,19 +24,11 @@ class Crash(BaseException):
     """Unwinds a process that has died. Nothing that it does on the way reaches the ledger or calls a step."""
 
 
-class _Host(RunManager):
-    sync_driver = ExploredSync
-    async_driver = ExploredAsync
-
-    def open(
-        self, state: RunState, stored: Stored | None, owner: str | None, saga: Saga | None, memory: Memory
-    ) -> LiveRun:
-        if stored is None:  # the same keys and back-off in every schedule, so that states compare and replays repeat
-            state = RunState(state.id, replace(state.start, nonce="0" * 32))
-        return super().open(state, stored, owner, saga, memory)
-
-
 class _Connection:
+    """One process's use of the ledger, which ends when that process dies."""
+
+    identity = "0" * 32  # Every schedule gets the same keys and back-off, so that states compare and replays repeat.
+
     def __init__(self, ledger: Ledger, process: "Process") -> None:
         self._ledger, self._process = ledger, process
 
@@ -56,15 +36,16 @@ class _Connection:
         return getattr(self._ledger, name)
 
     def write(self, writes: Sequence[Write], now: float) -> list[Rejected | None]:
-        if self._process.dead:
+        if not self._process.dead:
+            return self._ledger.write(writes, now)
+        if any(write.lease is not None for write in writes):
             raise LedgerError("this process has crashed")
-        return self._ledger.write(writes, now)
+        return [None] * len(writes)  # A release is dropped, since the orchestrator would retry one that failed.
 
 
-class Process(Orchestrator):
+class Process:
     """`errors` gets what a step's own functions last did wrong, by step, kind and hook."""
 
-    _host_class = _Host
     dead = False
     endless: str | None = None  # a step that is tried without end
 
@@ -77,7 +58,7 @@ class Process(Orchestrator):
         approver: Callable[[Approval], bool | None],
         errors: dict[tuple[str, str, str], str],
     ) -> None:
-        super().__init__(
+        orchestrator = Orchestrator(
             cast(Ledger, _Connection(ledger, self)),
             sagas=[] if case.saga is None else [case.saga],
             tools=case.tools,
@@ -89,10 +70,9 @@ class Process(Orchestrator):
             clock=timeline,
         )
         self.timeline, self._schedule, self._errors = timeline, schedule, errors
-        self._host.releases.retries = False  # A process that has crashed keeps no outcome.
         self._jobs = 0
         self._quiet = threading.Condition()
-        cast(ExploredSync, self._host.sync).process = cast(ExploredAsync, self._host.aio).process = self
+        self.orchestrator = with_runners(orchestrator, partial(explorer_runners, self))
 
     def check_alive(self) -> None:
         if self.dead:

@@ -22,8 +22,9 @@ from amends.engine.run import Run, Settings
 from amends.ledger.format_1 import upgrade as upgrade_event
 from amends.report.build import build_report
 from amends.report.text import when
-from amends.runtime.desk import Moment, check_listing, moment, store_result
+from amends.runtime.decisions import store_result
 from amends.runtime.logs import get_logger
+from amends.runtime.queries import Moment, check_listing, moment
 from amends.runtime.registry import Registry
 from amends.runtime.sagas import Submission, check_same_kind, checked
 from amends.runtime.scope import check_not_nested

@@ -17,7 +17,7 @@ from amends.engine.run import Run, Settings
 from amends.ledger.chain import Chain
 from amends.report.history import history
 from amends.report.model import Entry
-from amends.runtime.desk import signed
+from amends.runtime.decisions import signed
 
 NO_SETTINGS = Settings(approval_ttl=0, auto_approve_cost=Decimal(0), lease=0)  # Only calls need any.
 _decode = msgspec.json.Decoder(list[ev.AnyEvent]).decode

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from amends import Saga, compensable
+from amends import RunMismatch, Saga, compensable
 from support.app import RUN
 from support.ledgers import in_memory, on_durable_ledgers
 from support.processes import die
@@ -222,3 +222,56 @@ def test_a_tool_built_for_each_request_undoes_only_its_own_run(app, undone):
     app.undo(undone, by="ops")
     app.recover()
     assert refunded == [undone]
+
+
+@in_memory
+@per_request
+def test_run_refuses_another_customers_saga(boot, build):
+    boot().start(Saga("s").step("charge", build("ann")), run_id=RUN)
+    with pytest.raises(RunMismatch, match="other text or ids"):
+        boot().run(Saga("s").step("charge", build("bob")), run_id=RUN)
+    boot().run(Saga("s").step("charge", build("ann")), run_id=RUN)
+
+    assert BOOKS == ["+ann"]
+
+
+@in_memory
+@per_request
+def test_a_scope_refuses_another_customers_tool(app, build):
+    with app.scope() as scope:
+        app.call(build("ann"))
+        scope.suspend()
+    with pytest.raises(RunMismatch, match="other text or ids"), app.scope(replay=True):
+        app.call(build("bob"))
+
+    assert BOOKS == ["+ann", "-ann"]
+
+
+@in_memory
+def test_a_tool_rebuilt_around_a_store_that_has_grown_is_the_same(app):
+    def build():
+        return compensable(name="book", compensate=lambda: rooms.clear())(lambda: rooms.update(second="ann"))
+
+    rooms = {"first": "cy"}
+    for _ in range(2):
+        with app.scope(replay=True) as scope:
+            app.call(build())
+            scope.suspend()
+
+    assert scope.report.succeeded == ["book"]
+
+
+@in_memory
+@pytest.mark.parametrize(("library", "kind"), [("httpx", "Client"), ("requests", "Session")])
+def test_a_token_in_a_captured_clients_headers_tells_customers_apart(boot, library, kind):
+    def build(token):
+        client = getattr(pytest.importorskip(library, reason=f"this needs {library}"), kind)()
+        client.headers["Authorization"] = token
+        return compensable(name="charge", compensate=lambda: refund(client.headers["Authorization"]))(lambda: None)
+
+    make(app := boot(), "scope", build("ann"))
+    app.undo(RUN, by="ops")
+    for token in ("house", "ann"):
+        boot(tools=[build(token)]).recover()
+
+    assert BOOKS == ["-ann"]

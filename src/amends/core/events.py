@@ -147,7 +147,7 @@ class StepAdded(Event, kw_only=True):
     subject: str | None = None  # It narrows a target that is all of its tool's, for making a failure good.
     deferred: bool = False
     code: str | None = None  # See `Started.code`.
-    captured: str | None = None  # It is a digest of the text and ids that the tool and its `self` hold.
+    captured: str | None = None  # A tool's first step has digests of the text and ids that it and its `self` hold.
 
 
 class StepEvent(Event, kw_only=True):

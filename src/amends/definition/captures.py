@@ -15,11 +15,13 @@ from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
+from amends.definition.client_errors import is_a
 from amends.definition.digests import SCALARS, digest, spell
 
 _DEEPEST_OBJECT = 3
 _DEEPEST_FUNCTION = 8
 _LARGEST_DICT = 64  # a larger one is a store or a cache, not a record
+_CLIENTS_OWN_HEADERS = ("user-agent", "accept", "accept-encoding", "connection")  # They change with its version.
 _PROCESS = os.urandom(8).hex()
 _first_seen: dict[int, tuple[object, list[str]]] = {}  # what described each live object before calls changed it
 
@@ -64,7 +66,7 @@ class Captures:
 
     def made(self, code: str | None, salt: str) -> bool:
         """Whether these functions may serve a run that recorded that code."""
-        return not code or code in self._codes(salt)
+        return not code or code.partition(" ")[0] in self._codes(salt)
 
     def _codes(self, salt: str) -> Iterator[str]:
         yield (code := digest(salt, sorted(self.values)))
@@ -119,6 +121,20 @@ class Captures:
             self._add(name, value, into if body.co_name == "<lambda>" else self.details, callers)
 
 
+def marks(values: Iterable[str], salt: str) -> str:
+    """Returns a short digest of each name that holds captured values, with a digest of those values."""
+    by_name: dict[str, list[str]] = {}
+    for value in sorted(values):
+        by_name.setdefault(value.partition("=")[0], []).append(value)
+    return " ".join(f"{digest(salt, name)[:8]}:{digest(salt, held)[:12]}" for name, held in by_name.items())
+
+
+def contradict(one: str, other: str) -> bool:
+    """Whether two `marks` differ under a name that both have. A store that gained a key is still the same store."""
+    ours, theirs = (dict(mark.split(":") for mark in each.split()) for each in (one, other))
+    return any(theirs.get(name, held) != held for name, held in ours.items())
+
+
 def _labelled(label: str, value: Any) -> str:
     return f"{label}={spell(value)!r}"
 
@@ -153,6 +169,9 @@ def _describe(label: str, value: Any, depth: int) -> Iterator[str]:
         for key, each in list(dict.items(value)) if dict.__len__(value) <= _LARGEST_DICT else ():
             if isinstance(key, str) and (type(each) is not int or key.lower().endswith("id")):
                 yield from _describe(f"{label}.{key}", each, depth - 1)
+    elif is_a(value, "httpx httpx2 requests multidict", "Headers CaseInsensitiveDict CIMultiDict"):
+        headers = ((name.lower(), text) for name, text in value.items())
+        yield from (_labelled(f"{label}.{name}", text) for name, text in headers if name not in _CLIENTS_OWN_HEADERS)
     elif kind is SimpleNamespace or not (issubclass(kind, type) or _is_machinery(kind)):
         constructor = getattr(inspect.unwrap(kind.__init__), "__code__", None)
         given = constructor.co_varnames if constructor else ()

@@ -15,12 +15,12 @@ from amends.core.state import RunState
 from amends.core.step import Step
 from amends.definition.arguments import SELF
 from amends.definition.bindings import Memory
-from amends.definition.captures import Captures
+from amends.definition.captures import Captures, contradict, marks
 from amends.definition.compatibility import gates_to_add, outline, saga_incompatibility, step_incompatibility
 from amends.definition.frameworks import functions_of
 from amends.definition.saga import Saga
 from amends.definition.tool import Tool, tool_of
-from amends.errors import DefinitionError
+from amends.errors import DefinitionError, RunMismatch
 from amends.runtime.cache import BoundedCache
 from amends.runtime.earlier_calls import EarlierCalls
 
@@ -30,6 +30,10 @@ _MOST_SHARING_A_SAGA = 200_000  # such runs keep no definition of their own aliv
 _OTHER_CODE = (
     "was made by other code than the {what} that is registered here, such as another request's closure or the same"
     " method of another object. List its own definition in Orchestrator({option}=[...]), and recover again."
+)
+OTHER_CUSTOMER = (
+    "it began with a {what} whose closure or object held other text or ids, such as another customer's."
+    " Build it with the same values."
 )
 
 _Memories = BoundedCache[tuple[str, str], Memory]  # by run id and nonce
@@ -75,7 +79,8 @@ class Registry:
     def code_of_saga(self, saga: Saga, run_id: str) -> str | None:
         """What a new run records, so that no namesake serves it. None if any listed namesake may."""
         listed = self.sagas.get((saga.name, saga.version))
-        return None if listed is saga else saga.captures.code(listed.captures if listed else None, run_id)
+        code = None if listed is saga else saga.captures.code(listed.captures if listed else None, run_id)
+        return code and f"{code} {marks(saga.captures.values, run_id)}".rstrip()
 
     def code_of_tool(self, tool: Tool, owner: object, run_id: str) -> str | None:
         """The same for a scope's step. It has two parts, since a method listed unbound gets its object by `provide`."""
@@ -105,11 +110,20 @@ class Registry:
         return memory
 
     def adopt_saga(self, state: RunState, memory: Memory, saga: Saga) -> None:
-        """Makes the saga that `run` or `start` was given serve that run from now on."""
+        """Makes the saga given to `run` or `start` serve that run from now on, or refuses another customer's."""
         listed, memory.salt = self._listed_saga(state) is saga, state.start.nonce
+        self._check_is_same_customers(state, saga)
         memory.saga = None if listed and state.start.code is None else saga
         if memory.saga is not None and self._own(state) is None:
             self._keep(state, memory)
+
+    def _check_is_same_customers(self, state: RunState, saga: Saga) -> None:
+        code, listed = state.start.code, self._listed_saga(state)
+        if code is None and (listed is None or listed is saga or listed.captures.objects == saga.captures.objects):
+            return
+        recorded = code.partition(" ")[2] if code else marks(listed.captures.values if listed else (), state.id)
+        if contradict(recorded, marks(saga.captures.values, state.id)):
+            raise RunMismatch(f"run {state.id!r} cannot go on: {OTHER_CUSTOMER.format(what='saga')}")
 
     def disown(self, state: RunState, memory: Memory) -> None:
         """Takes back `adopt_saga` for a new run whose id turned out to be another caller's."""

@@ -6,10 +6,9 @@ from typing import Any
 from amends.core.matching import ToolCall, Visit
 from amends.core.step import Step
 from amends.definition.arguments import SELF, Arguments
-from amends.definition.captures import Captures
+from amends.definition.captures import Captures, contradict, marks
 from amends.definition.compatibility import gates_to_add, outline
 from amends.definition.context import CallSite, call_site
-from amends.definition.digests import digest
 from amends.definition.faults import storable
 from amends.definition.targets import subject_of_call
 from amends.definition.tool import Tool
@@ -19,7 +18,7 @@ from amends.runtime.answers import answer
 from amends.runtime.driver import Driver
 from amends.runtime.earlier_calls import EarlierCalls
 from amends.runtime.live import LiveRun
-from amends.runtime.registry import Registry
+from amends.runtime.registry import OTHER_CUSTOMER, Registry
 from amends.runtime.twins import replay_or_refuse
 
 _NO_SITE = CallSite()
@@ -52,7 +51,7 @@ class ScopeCalls:
             earlier = self._earlier_calls(run, arguments)
             alike = earlier.alike(arguments, stored)
             fingerprint = earlier.fingerprint(arguments, stored, fingerprint, call_id, alike)
-        subject = subject_of_call(tool, stored)
+        subject, captured = subject_of_call(tool, stored), None if tool.name in run.state.tools else captured
         call = ToolCall(
             tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal, code, captured, subject
         )
@@ -127,21 +126,18 @@ class ScopeCalls:
         return codes
 
     def _identify(self, run: LiveRun, tool: Tool, owner: object) -> tuple[str | None, str | None]:
-        """Refuses another customer's object or closure while a call has an approval, which it would spend."""
+        """Refuses another customer's object or closure, which would spend this one's approvals and undo its calls."""
         code = self._registry.code_of_tool(tool, owner, run.id)
         values = tool.captures.values if owner is None else tool.captures.values | Captures.of([owner]).values
-        captured = digest(run.state.start.nonce, sorted(values)) if values else None
+        captured = marks(values, run.state.start.nonce)
+        if (first := run.state.steps.get(tool.name)) is None:
+            return code, captured or None
         listed = self._registry.tools.get(tool.name)
         is_listed = code is None and listed is not None and (owner is None or listed.owner is not None)
-        with run.lock:
-            for step in run.state.scope.unfinished_calls():
-                is_other = step.captured not in (None, captured) and not (is_listed and step.code is None)
-                if is_other and step.group == tool.name and step.action.approval is not None:
-                    raise RunMismatch(
-                        f"{tool.name} was not called: the approval of step {step.name!r} in run {run.id!r} is for an"
-                        " object or closure that held other text or ids. Call that one, or reject the approval."
-                    )
-        return code, captured
+        is_harmless = tool.read_only and not run.state.scope.unfinished
+        if not (is_harmless or (is_listed and first.code is None)) and contradict(first.captured or "", captured):
+            raise RunMismatch(f"run {run.id!r} cannot go on: {OTHER_CUSTOMER.format(what=f'tool {tool.name!r}')}")
+        return code, None
 
     def _fit_to_earlier_steps(self, run: LiveRun, tool: Tool) -> None:
         """Does for a tool that the caller has brought what entering did for those that were known."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,12 +23,12 @@ SHORT_HISTORIES = pytest.mark.parametrize("server_config", [["limit.historyCount
 class Released:
     """A process of the earlier release. Its methods are its orchestrator's, and return reports as JSON."""
 
-    def __init__(self, temporal, world, case, books, flags):
+    def __init__(self, temporal, world, package, case, books, flags):
         self.id, self.saga = temporal.id, CASES[case][0](world)
         world.keep_on_disk(books)
         command = [sys.executable, "-m", f"{__package__}.released_worker", temporal.address, temporal.name, case]
         root = Path(__file__).parents[__package__.count(".") + 1]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (WHEEL, TESTS, root)))}
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (package, TESTS, root)))}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen([*command, books, flags], env=environment, text=True, **pipes)
         assert self.process.stdout.readline()
@@ -51,12 +52,19 @@ class Released:
         self.process.stdout.close()
 
 
+@pytest.fixture(scope="session")
+def package(tmp_path_factory):
+    """The wheel is unpacked once, since Python would compile a zipped package again in each process."""
+    shutil.unpack_archive(WHEEL, folder := tmp_path_factory.mktemp("released") / WHEEL.name, "zip")
+    return folder
+
+
 @pytest.fixture
-def released(temporal, world, tmp_path):
+def released(temporal, world, package, tmp_path):
     started = []
 
     def start(case, flags=""):
-        started.append(Released(temporal, world, case, tmp_path / "books", flags))
+        started.append(Released(temporal, world, package, case, tmp_path / "books", flags))
         return started[-1]
 
     yield start

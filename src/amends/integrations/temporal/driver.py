@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from temporalio import workflow
@@ -39,7 +39,7 @@ class _Attempt:
 
 class Driver:
     def __init__(self, journal: Journal, announced: int) -> None:
-        self.journal, self.announced = journal, announced
+        self.journal, self._queued = journal, announced
         self.run = engine.Run(journal.state(), engine.NO_SETTINGS, workflow.time())
         # Until a worker says otherwise, it may have the results that could not be stored.
         self._remembered = {name for name, step in self.run.state.steps.items() if step.action.unstored}
@@ -48,6 +48,11 @@ class Driver:
         self.large_payloads: dict[int, bytes] = {}  # Workers read these by query, by the number of their activity.
         self._has_on_event, self._inherited_size, self._last_number = False, len(journal.text), 0
         self._attempts: dict[int, _Attempt] = {}
+
+    @property
+    def announced(self) -> int:
+        """The number of events that `on_event` has had. A run that is stopped can leave later ones in its queue."""
+        return min([self._queued, *cast("list[int]", self.run.unannounced)])
 
     async def drive(self, admission: Admission, procedure: Procedure[None]) -> bool:
         """Drives the run as a new owner would. Returns False if it had to be stopped before the procedure's end."""
@@ -89,8 +94,8 @@ class Driver:
             self._stop_if_history_is_full()
             await self.sleep(request.until, request.seen)
         else:
-            self.run.announce(range(self.announced, len(self.journal.events)) if self._has_on_event else ())
-            self.announced = len(self.journal.events)
+            self.run.announce(range(self._queued, len(self.journal.events)) if self._has_on_event else ())
+            self._queued = len(self.journal.events)
         return None
 
     def _store(self) -> None:
@@ -138,7 +143,7 @@ class Driver:
             answer = await self._execute(self._next_number(), request, local=False)
         if answer is None or answer.reply is None:
             if request.hook == "on_event":
-                self.announced = min(self.announced, *request.subject)
+                self._queued = min(self._queued, *request.subject)
             raise self._stop()
         if step and answer.holder is not None:
             self.run.refuse_key((step.rules.tool, answer.reply.value), answer.holder)

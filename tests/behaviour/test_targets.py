@@ -259,9 +259,11 @@ def test_only_text_that_names_something_ends_a_target(app, shape, payee, status)
 
 
 def test_a_correction_makes_good_a_call_whose_alternative_failed_too(app):
-    tools = booking_tools()
+    @compensable(snapshot=lambda reservation: "booked", compensate=lambda snapshot: None)
+    def rebook_by_phone(reservation: str, card: str) -> None:
+        refuse()
 
-    @compensable(compensate=lambda: None, alternatives=[tools["change"]])
+    @compensable(compensate=lambda: None, alternatives=[rebook_by_phone])
     def rebook(reservation: str, card: str) -> None:
         if card == "expired":
             refuse()

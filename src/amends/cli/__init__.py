@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import click
 
+from amends import AmendsError
 from amends.cli import audit, console, copy, deciding, mcp, reading, working
 from amends.cli.parser import Group, describe_misuse
 from amends.cli.terminal import print_error, print_notice
-from amends.errors import AmendsError
 
 _amends = Group(
     commands=[

@@ -10,10 +10,9 @@ from functools import partial
 import click
 
 from amends import InvalidInput, Orchestrator
+from amends.adapters import FINAL, printable, when
 from amends.cli.options import WHEN, ledger_command, matching_runs, optional_run_argument, parse_time
 from amends.cli.terminal import counted, print_text, progress
-from amends.core.verdicts import FINAL
-from amends.report.text import printable, when
 
 
 @ledger_command(json=True)

@@ -3,10 +3,10 @@
 import click
 
 from amends import Orchestrator
+from amends.adapters import printable
 from amends.cli.deciding import decider
 from amends.cli.options import app_name, by_option, ledger_command, parse_positive
 from amends.cli.terminal import print_notice, print_text
-from amends.report.text import printable
 
 
 def _port(text: str) -> int:

@@ -5,9 +5,9 @@ from contextlib import closing
 import click
 
 from amends import InvalidInput, SQLiteLedger
+from amends.adapters import printable
+from amends.adapters.commands import is_postgres, open_ledger
 from amends.cli.terminal import counted, print_notice, print_text, progress
-from amends.ledger.location import is_postgres, open_ledger
-from amends.report.text import printable
 
 
 @click.command()
@@ -21,8 +21,8 @@ def copy(file: str, url: str) -> int:
     """
     if is_postgres(file) or not is_postgres(url):
         raise InvalidInput("copy goes from SQLite to PostgreSQL: amends copy trips.db postgresql://user@host/database")
+    from amends.adapters.postgres import copy_ledger
     from amends.ledger.postgres import PostgresLedger
-    from amends.ledger.postgres.copying import copy_ledger
 
     with (
         closing(open_ledger(file, create=False)) as source,

@@ -8,18 +8,14 @@ from typing import Any, get_args
 
 import click
 
-from amends import DecisionError, InvalidInput, Orchestrator, Report
+from amends import DecisionError, InvalidInput, Orchestrator, Report, RunNotFound
+from amends.adapters import UNFINISHED, printable
+from amends.adapters.commands import Decision, describe_worker, run_of_approval
 from amends.cli import options
 from amends.cli.options import by_option, ledger_command, matching_runs, parse_keyword
 from amends.cli.reading import approval_details
 from amends.cli.terminal import counted, print_error, print_table, print_text, progress
 from amends.cli.working import is_due, recover_command
-from amends.core.decisions import run_of_approval
-from amends.core.events import Decision
-from amends.core.verdicts import UNFINISHED
-from amends.errors import RunNotFound
-from amends.report.text import printable
-from amends.report.todo import describe_worker
 
 _DECISIONS = ", ".join(get_args(Decision))
 _WATCH = 1.0  # seconds; a worker looks at the ledger five times in that while

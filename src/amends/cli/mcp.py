@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 from amends import InvalidInput, Orchestrator
+from amends.adapters import printable
 from amends.cli.options import audit_key
 from amends.cli.terminal import print_notice
 from amends.cli.working import print_recovered
-from amends.report.text import printable
 
 
 class _ProxyCommand(click.Command):

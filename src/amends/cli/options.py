@@ -13,11 +13,10 @@ from typing import Any
 import click
 
 from amends import InvalidInput, LedgerError, Orchestrator, Report
+from amends.adapters import signature
+from amends.adapters.commands import is_plain_text, open_ledger
 from amends.cli.parser import Command
 from amends.cli.terminal import print_error
-from amends.definition.function import signature
-from amends.definition.options import is_plain_text
-from amends.ledger.location import open_ledger
 
 APP = "MODULE:ORCHESTRATOR"
 WHEN = "an age (30m, 12h, 90d), or a date or time (2027-03-01, 2027-03-01T14:30; UTC unless it has an offset)"

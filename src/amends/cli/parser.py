@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import click
 
-from amends.ledger.location import without_passwords
-from amends.report.text import printable
+from amends.adapters import printable
+from amends.adapters.commands import without_passwords
 
 
 class Group(click.Group):

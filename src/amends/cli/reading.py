@@ -9,14 +9,12 @@ from typing import Any
 import click
 
 from amends import Approval, Entry, InvalidInput, Orchestrator, Report, Saga
+from amends.adapters import FINAL, UNFINISHED, printable, when
+from amends.adapters.commands import command, run_diagram, saga_diagram, shown
 from amends.cli import options
 from amends.cli.options import APP, app_name, ledger_command, matching_runs, parse_keyword, parse_positive, verify_run
 from amends.cli.terminal import as_json, print_json_array, print_notice, print_table, print_text, progress
 from amends.cli.working import is_due, recover_command
-from amends.core.verdicts import FINAL, UNFINISHED
-from amends.report.diagram import run_diagram, saga_diagram
-from amends.report.text import printable, shown, when
-from amends.report.todo import command
 
 
 @ledger_command(json=True)

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from pydantic import BaseModel
 
-from amends.ledger.location import without_passwords
-from amends.report.text import printable
+from amends.adapters import printable
+from amends.adapters.commands import without_passwords
 
 _STYLES = {
     r"(?m)^\S.*:$|^[A-Z# ]+$": "bold",

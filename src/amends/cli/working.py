@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 import click
 
 from amends import Orchestrator, Report
+from amends.adapters import printable
 from amends.cli.options import APP, app_name, is_unreadable, ledger_command, parse_positive
 from amends.cli.terminal import print_json_array, print_notice, print_text, progress
-from amends.report.text import printable
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

@@ -10,9 +10,9 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from amends.adapters import printable, when
 from amends.console.guard import keep_csrf_token
 from amends.console.questions import is_question, undoing
-from amends.report.text import printable, when
 
 
 def link(page: str, **query: object) -> str:

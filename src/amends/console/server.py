@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from amends import InvalidInput, Orchestrator
-from amends.extras import needs_extra
+from amends.adapters import needs_extra
 
 with needs_extra("console"):
     import uvicorn

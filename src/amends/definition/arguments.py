@@ -10,7 +10,7 @@ that was passed and may be recorded is stored by value. Any other entry is withh
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
@@ -18,11 +18,8 @@ from amends.core.values import TAG, is_withheld, withheld
 from amends.definition.contents import parts
 from amends.definition.digests import OPAQUE, SCALARS, digest, spell
 from amends.definition.function import REQUIRED
-from amends.definition.values import SECRETS, Unstorable
+from amends.definition.values import SECRETS, Codec, Unstorable
 from amends.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from amends.definition.tool import Tool
 
 SELF = ("self", "cls")
 _OPAQUE = digest(OPAQUE)
@@ -44,12 +41,31 @@ def digest_defaults(parameters: Mapping[str, Any]) -> dict[str, str]:
     return {name: digest(spell(default)) for name, default in parameters.items() if default is not REQUIRED}
 
 
+class ToolParameters(Protocol):
+    """What a tool declares about its parameters."""
+
+    name: str
+    where: str
+    default_digests: dict[str, str]
+
+    @property
+    def parameters(self) -> Mapping[str, Any]: ...
+
+    @property
+    def unrecorded(self) -> frozenset[str]: ...
+
+    @property
+    def injected(self) -> frozenset[str]: ...
+
+    def codec(self, name: str) -> Codec: ...
+
+
 class Arguments:
     """The arguments of one tool's calls in one run. `salt` is the run's nonce, so no digest is of use elsewhere."""
 
     __slots__ = ("salt", "tool")
 
-    def __init__(self, tool: "Tool", salt: str) -> None:
+    def __init__(self, tool: ToolParameters, salt: str) -> None:
         self.tool, self.salt = tool, salt
 
     def store(

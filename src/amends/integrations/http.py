@@ -6,9 +6,8 @@ from email.utils import parsedate_to_datetime
 from http.client import responses as phrases
 from typing import Any
 
-from amends.definition.client_errors import http_status, is_a, symptom
-from amends.definition.evidence import causes, is_refusal, leaves_doubt
-from amends.errors import Conflict, Failed, Transient
+from amends import Conflict, Failed, Transient
+from amends.adapters.clients import causes, http_status, is_a, is_refusal, leaves_doubt, symptom
 
 __all__ = ["classify"]
 

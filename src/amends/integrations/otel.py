@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from amends.extras import needs_extra
-from amends.runtime.tracing import AttemptSpan, RunSpan
+from amends.adapters import AttemptSpan, RunSpan, needs_extra
 
 with needs_extra("otel"):
     from opentelemetry import trace

@@ -10,7 +10,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from amends import AmbiguousCall, ApprovalRequired, DefinitionError, Report, Scope
-from amends.adapters import (
+from amends.adapters import needs_extra, private_names, signature
+from amends.adapters.agents import (
     Answer,
     Approvals,
     CallId,
@@ -20,11 +21,8 @@ from amends.adapters import (
     active_scope,
     advice,
     digest,
-    needs_extra,
-    private_names,
     protect_each,
     record_answers,
-    signature,
     suspend,
 )
 

@@ -5,8 +5,8 @@ The scope's errors and every integration take their words from here, so that a m
 
 from typing import Any
 
-from amends.report.model import Approval, Report
-from amends.report.text import shown, without_commands
+from amends.report.model import Approval, Report, without_commands
+from amends.report.text import shown
 
 _LONGEST_RESULT = 2_000
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from amends.core import events as ev
 from amends.core.order import Edge, forward_edges
@@ -10,9 +10,6 @@ from amends.core.rules import Compensability, Rules
 from amends.core.state import RunState
 from amends.report.model import Entry, Report
 from amends.report.text import printable
-
-if TYPE_CHECKING:
-    from amends.definition.saga import Saga
 
 _CLASSES = {
     "good": ("fill:#dcf3e3,stroke:#1d7a3e,color:#111", ("succeeded",)),
@@ -22,7 +19,17 @@ _CLASSES = {
 _CLASS_OF = {status: f":::{name}" for name, (_, statuses) in _CLASSES.items() for status in statuses}
 
 
-def saga_diagram(saga: "Saga") -> str:
+class DeclaredSaga(Protocol):
+    """What a diagram shows of a saga."""
+
+    name: str
+    parallel: bool
+
+    @property
+    def rules(self) -> dict[str, Rules]: ...
+
+
+def saga_diagram(saga: DeclaredSaga) -> str:
     start = ev.Started(
         at=0,
         nonce="",

@@ -1,6 +1,6 @@
 """What users read: reports, approvals, proposals and the entries of a run's history."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
@@ -15,6 +15,29 @@ from amends.core.rules import Compensability, Kind
 from amends.core.standing import CompensationStatus, StepStatus
 from amends.core.verdicts import Status
 from amends.report.lazy import LazyModel
+from amends.report.text import abridged, printable, shown, when
+
+_HEADLINES = {
+    "running": "is running",
+    "waiting": "is waiting",
+    "compensating": "is compensating: it is turning back",
+    "needs_attention": "needs attention",
+    "completed": "completed",
+    "compensated": "was compensated: it turned back, and nothing is outstanding",
+    "closed": "is closed: a person chose to leave something as it is",
+}
+_OWED = {
+    None: "still stands",
+    "pending": "still stands, and waits its turn to be undone",
+    "waiting": "still stands; undoing it waits for an approval or a later try",
+    "running": "is being undone",
+    "succeeded": "was undone, but may have taken effect twice",
+    "failed": "still stands",
+    "unknown": "may or may not have been undone",
+    "conflict": "still stands",
+    "left": "may or may not have been undone, and was left so",
+}
+_MOST_LINES = 50
 
 
 class Frozen(BaseModel):
@@ -36,9 +59,11 @@ class Approval(Frozen):
     expires_at: datetime
 
     def __str__(self) -> str:
-        from amends.report.text import approval_text
-
-        return approval_text(self)
+        what = self.step if self.kind == "action" else f"undoing {self.step}"
+        warning = "This cannot be undone. " if self.irreversible else ""
+        arguments = f" with {printable(abridged(self.arguments))}" if self.arguments else ""
+        fee = f", at an estimated cost of {self.cost}" if self.cost else ""
+        return f"{warning}Approve or reject {printable(what)}{arguments}{fee}, by {when(self.expires_at)}."
 
 
 class Todo(Frozen, LazyModel):
@@ -51,9 +76,7 @@ class Todo(Frozen, LazyModel):
     approval: Approval | None = None
 
     def __str__(self) -> str:
-        from amends.report.text import todo_text
-
-        return todo_text(self)
+        return "\n".join([printable(self.text), *(f"  {command}" for command in self.commands.values())])
 
 
 class StepReport(Frozen, LazyModel):
@@ -110,9 +133,67 @@ class Report(Frozen, LazyModel):
     todo: list[Todo] = Field(default_factory=list)
 
     def __str__(self) -> str:
-        from amends.report.text import report_text
+        lines = [f"Run {printable(self.run_id)} {_HEADLINES[self.status]}."]
+        if self.reason:
+            lines.append(f"Why: {printable(self.reason).rstrip('.')}.")
+        listed = {*self.succeeded, *self.compensated, *self.corrected, *self.failed, *self.unresolved}
+        steps = self.steps
+        sections = {
+            "Stands": [name for name in self.succeeded if steps[name].compensability != "read_only"],
+            "Read, with no effect": [name for name in self.succeeded if steps[name].compensability == "read_only"],
+            "Undone": self.compensated,
+            "Incidents (could not be undone, so corrected)": self.corrected,
+            "Failed, with no effect": self.failed,
+            "Unresolved": self.unresolved,
+            "Not done": [name for name in steps if name not in listed],
+        }
+        for heading, names in sections.items():
+            if names:
+                lines.append(f"{heading}:")
+                for name in names[:_MOST_LINES]:
+                    lines += _step_lines(steps[name], unresolved=heading == "Unresolved")
+                if len(names) > _MOST_LINES:
+                    lines.append(f"  and {len(names) - _MOST_LINES:,} more")
+        if self.todo:
+            lines.append("To do:")
+            lines += ("  - " + str(todo).replace("\n", "\n    ") for todo in self.todo[:_MOST_LINES])
+            if len(self.todo) > _MOST_LINES:
+                lines.append(f"  and {len(self.todo) - _MOST_LINES:,} more")
+        return "\n".join(lines)
 
-        return report_text(self)
+
+def without_commands(report: Report) -> str:
+    """For a model, which could run the commands if it has a shell."""
+    todo = [each.model_copy(update={"commands": {}}) for each in report.todo]
+    return str(report.model_copy(update={"todo": todo}))
+
+
+def _step_lines(step: StepReport, unresolved: bool) -> Iterator[str]:
+    notes = []
+    if step.status in ("unknown", "running") and step.compensation != "succeeded":
+        notes.append("may or may not have happened" if step.status == "unknown" else "is running")
+    elif unresolved:
+        notes.append(_OWED[step.compensation])
+    elif step.compensation == "left":
+        notes.append("left by choice")
+    elif step.status in ("pending", "waiting"):
+        notes.append(step.status)
+    elif step.status == "succeeded" and step.compensation is None and step.result is not None and not step.external_id:
+        notes.append(shown(step.result))
+    if step.message:
+        notes.append(" ".join(step.message[:300].split()))
+    if step.made_good_by:
+        notes.append(f"made good by {step.made_good_by}")
+    if step.unstored:
+        notes.append(f"its result is not stored ({step.unstored})")
+    if step.cost:
+        notes.append(f"estimated cost {step.cost}")
+    if step.approver:
+        notes.append("approved inline" if step.approver == "approver" else f"approved by {step.approver}")
+    name = f"{step.name} ({step.external_id})" if step.external_id else step.name
+    yield printable(f"  - {name}: {'; '.join(notes)}" if notes else f"  - {name}")
+    for change in step.diff or () if unresolved else ():
+        yield f"      {printable(change.field)}: was {shown(change.expected)}, is now {shown(change.found)}"
 
 
 def _as_event(given: Any) -> Event:

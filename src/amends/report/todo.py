@@ -22,7 +22,7 @@ from amends.core.step import Step
 from amends.core.values import plain
 from amends.core.verdicts import due, problems
 from amends.report.model import Approval, Todo
-from amends.report.text import approval_text, when
+from amends.report.text import when
 
 
 def command(ledger: str | None, verb: str, *words: str) -> str:
@@ -72,7 +72,7 @@ def todos(agenda: Agenda, now: float, ledger: str | None, rules_of: Callable[[st
     def to_approve(request: ev.ApprovalRequested) -> Todo:
         approval = _approval(run_id, context, request, rules_of(request.step))
         commands = {verb: command(ledger, verb, request.id) for verb in ("approve", "reject")}
-        text = approval_text(approval)
+        text = str(approval)
         return Todo(step=request.step, reason="approval", text=text, commands=commands, approval=approval)
 
     def listed() -> list[Todo]:

@@ -156,7 +156,7 @@ class Orchestrator:
         independent: bool = False,
     ) -> Scope:
         """A run in which each call of a decorated tool is a step. Use it with `with` or `async with`."""
-        return Scope(self, run_id, atomic, replay, context, deadline, independent)
+        return Scope(self, self._host, run_id, atomic, replay, context, deadline, independent)
 
     ascope = scope
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial, wraps
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from amends.core import events as ev
 from amends.core.agenda import Agenda
@@ -24,18 +24,15 @@ from amends.definition.tool import Tool
 from amends.engine.scope import begin, come_back, leave, refusals
 from amends.errors import AmendsError, NestedCall, RunClosed, RunMismatch
 from amends.ledger.protocol import Stored
-from amends.report.model import Report
+from amends.report.model import Approval, Entry, Report
 from amends.runtime.blocking import claim, entry_obstacle
 from amends.runtime.committer import CommitRequest
 from amends.runtime.driver import Driver
-from amends.runtime.host import INTERRUPTS
+from amends.runtime.host import INTERRUPTS, RunManager
 from amends.runtime.live import AlreadyStarted, LiveRun
 from amends.runtime.sagas import abandon, check_same_kind, failure, read_existing, run_id_or_new, store_context
 from amends.runtime.scope_calls import ScopeCalls
 from amends.runtime.threads import run_sync, running_loop
-
-if TYPE_CHECKING:
-    from amends.runtime.orchestrator import Orchestrator
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,12 +54,28 @@ def check_not_nested(what: str, independent: bool, entering: "Scope | None" = No
     )
 
 
+class ScopeOwner(Protocol):
+    """What an integration asks of the orchestrator that made a scope."""
+
+    @property
+    def has_policy(self) -> bool: ...
+
+    def history(self, run_id: str) -> list[Entry]: ...
+
+    def approvals(self, run_id: str | None = None) -> list[Approval]: ...
+
+    def approve(self, id: str, *, by: str, note: str = "") -> Report: ...
+
+    def reject(self, id: str, *, by: str, note: str = "") -> Report: ...
+
+
 class Scope:
     """Made by `Orchestrator.scope`, and entered once, with `with` or `async with`."""
 
     def __init__(
         self,
-        orchestrator: "Orchestrator",
+        orchestrator: ScopeOwner,
+        host: RunManager,
         run_id: str | None,
         atomic: bool,
         replay: bool | None,
@@ -71,7 +84,7 @@ class Scope:
         independent: bool = False,
     ) -> None:
         self.orchestrator = orchestrator
-        self._host = host = orchestrator._host
+        self._host = host
         self.run_id = run_id_or_new(run_id, host.clock.now())
         self._atomic = of_type("scope", "atomic", atomic, bool)
         self._replay = None if replay is None else of_type("scope", "replay", replay, bool)

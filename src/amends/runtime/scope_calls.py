@@ -48,7 +48,7 @@ class ScopeCalls:
         fingerprint = arguments.fingerprint(stored)
         alike: dict[str, Step] = {}
         if self._visit.entry > 1 and not self._visit.over:
-            earlier = self._earlier_calls(run, arguments)
+            earlier = self._earlier_calls(run, tool, arguments)
             alike = earlier.alike(arguments, stored)
             fingerprint = earlier.fingerprint(arguments, stored, fingerprint, call_id, alike)
         subject, captured = subject_of_call(tool, stored), None if tool.name in run.state.tools else captured
@@ -56,7 +56,7 @@ class ScopeCalls:
             tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal, code, captured, subject
         )
         if (alike or call_id is not None or run.state.in_doubt) and not tool.read_only:
-            if (checked := replay_or_refuse(run, self._visit, arguments, call, alike)) is None:
+            if (checked := replay_or_refuse(run, self._visit, tool, arguments, call, alike)) is None:
                 return lambda: None
             call = checked
         names: list[str] = []
@@ -87,10 +87,10 @@ class ScopeCalls:
         with run.lock:
             return answer(run, tool, found, site.proposal)
 
-    def _earlier_calls(self, run: LiveRun, arguments: Arguments) -> EarlierCalls:
-        name = arguments.tool.name
+    def _earlier_calls(self, run: LiveRun, tool: Tool, arguments: Arguments) -> EarlierCalls:
+        name = tool.name
         if name not in self._earlier:
-            state, shape = run.state, outline(arguments.tool)
+            state, shape = run.state, outline(tool)
             known = self._registry.earlier_calls.setdefault(state, {})
             earlier = known.pop(name, None)  # Another thread's first call of this tool makes an index of its own.
             if earlier is None or earlier.outline != shape:

@@ -13,6 +13,7 @@ from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.values import plain
 from amends.definition.arguments import Arguments, kind_of
+from amends.definition.tool import Tool
 from amends.engine.scope import closed_because
 from amends.errors import AmbiguousCall, OutcomeUnknown
 from amends.report import advice
@@ -27,7 +28,7 @@ class _Candidate(NamedTuple):
 
 
 def replay_or_refuse(
-    run: LiveRun, visit: Visit, arguments: Arguments, call: ToolCall, earlier: Iterable[str]
+    run: LiveRun, visit: Visit, tool: Tool, arguments: Arguments, call: ToolCall, earlier: Iterable[str]
 ) -> ToolCall | None:
     """Returns the call, with its twin's fingerprint if it surely replays that. Raises if it may repeat its twin.
 
@@ -57,7 +58,7 @@ def replay_or_refuse(
         difference = advice.difference(secrets, [name for name in names if name not in secrets])
         if not happened:
             raise OutcomeUnknown(advice.twin_unsettled(step.name, difference))
-        result = None if step.action.unstored else stored_result(run, arguments.tool, step)
+        result = None if step.action.unstored else stored_result(run, tool, step)
         raise AmbiguousCall(advice.twin_happened(step.name, difference, plain(step.action.result)), result)
     return call
 

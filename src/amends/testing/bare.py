@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from amends.definition.context import Current, place
-from amends.definition.tool import Tool
+from amends.adapters import Current, Tool, place
 
 
 class _Bare(Current):

@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from amends.definition.options import Amount
-from amends.definition.saga import Saga
-from amends.errors import DefinitionError
-from amends.report.model import Proposal
+from amends import DefinitionError, Proposal, Saga
+from amends.adapters import Amount
 
 Check = Callable[[Any, Any], object]  # (the state found, the state expected)
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from amends import Failed, Ledger, Orchestrator, Saga
-from amends.extras import needs_extra
+from amends.adapters import needs_extra
 from amends.ledger.protocol import Record, Rejected, Stored, Summary, Write, tombstone
 
 with needs_extra("test"):

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from amends.errors import DefinitionError, InvalidInput
+from amends import DefinitionError, InvalidInput
 from amends.testing.case import Case, Check
 from amends.testing.findings import Exploration, Finding, diff
 from amends.testing.play import Play

@@ -6,8 +6,8 @@ from pprint import pformat
 from textwrap import indent
 from typing import Any
 
-from amends.report.model import Entry, Report
-from amends.report.text import printable
+from amends import Entry, Report
+from amends.adapters import printable
 
 _MOST_LISTED = 10
 

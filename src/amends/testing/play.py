@@ -6,11 +6,8 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
 
-from amends.core.verdicts import FINAL
-from amends.definition.function import signature
-from amends.errors import DecisionError
-from amends.ledger.memory import MemoryLedger
-from amends.report.model import Approval, Report
+from amends import Approval, DecisionError, MemoryLedger, Report
+from amends.adapters import FINAL, signature
 from amends.testing.case import Case
 from amends.testing.process import LEASE, MOST_TRIES, Process
 from amends.testing.schedule import EXPIRY, REFUSAL, REJECTION, UNDO, Faults, Point, Schedule

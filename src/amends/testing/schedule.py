@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from typing import NamedTuple
 
-from amends.core.rules import Kind
+from amends.adapters.runner import Kind
 
 REFUSAL, LOST_REQUEST, LOST_REPLY, LATE = "refusal of", "lost request of", "lost reply of", "late landing of"
 CRASH_BEFORE, CRASH_AFTER = "crash before", "crash after"

@@ -8,8 +8,8 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from typing import Any
 
-from amends.runtime.pool import Pool
-from amends.runtime.threads import running_loop
+from amends.adapters import running_loop
+from amends.adapters.runner import Pool
 from amends.testing.clock import FakeClock
 
 

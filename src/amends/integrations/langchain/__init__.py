@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from amends import Report
-from amends.adapters import Decorate, OptionsByName, advice, needs_extra, protect_each
+from amends.adapters import needs_extra
+from amends.adapters.agents import Decorate, OptionsByName, advice, protect_each
 
 with needs_extra("langchain"):
     import langchain.agents  # noqa: F401  (the modules below need it)

@@ -10,7 +10,8 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
-from amends.adapters import CallId, ModelCall, digest, private_names
+from amends.adapters import private_names
+from amends.adapters.agents import CallId, ModelCall, digest
 
 with private_names("langchain"):
     from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, CONFIG_KEY_SCRATCHPAD, NS_SEP

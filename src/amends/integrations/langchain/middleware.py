@@ -16,7 +16,8 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel, ValidationError
 
 from amends import AmbiguousCall, ApprovalRequired, Deferred, DefinitionError, Scope
-from amends.adapters import Answer, Approvals, ModelCall, Tool, active_scope, function_of, tool_of
+from amends.adapters import Tool, function_of, tool_of
+from amends.adapters.agents import Answer, Approvals, ModelCall, active_scope
 from amends.integrations.langchain.graph_state import SavedReply, identify, resume_values
 from amends.integrations.langchain.watcher import Watcher
 

@@ -7,7 +7,7 @@ from uuid import UUID
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.errors import GraphInterrupt
 
-from amends.adapters import active_scope, suspend
+from amends.adapters.agents import active_scope, suspend
 
 
 class Watcher(GraphCallbackHandler):

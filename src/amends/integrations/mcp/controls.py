@@ -8,7 +8,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from amends import AmendsError, ApprovalRequired, Failed, LedgerError, RunBusy, RunClosed, Scope, Transient
-from amends.adapters import advice, error_words
+from amends.adapters.agents import advice, error_words
 from amends.integrations.mcp.session import Session
 
 T = TypeVar("T")

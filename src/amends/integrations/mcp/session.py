@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from amends import AmbiguousCall, InvalidInput, Orchestrator, Report, RunBusy, RunClosed, tool_call
-from amends.adapters import advice, plain, without_commands
+from amends.adapters import plain
+from amends.adapters.agents import advice, without_commands
 from amends.integrations.mcp.open_scope import OpenScope
 
 IDLE = 1800.0

@@ -1,7 +1,8 @@
 """The OpenAI Agents SDK: give an agent `protect(tools)`, and run it with this `Runner`."""
 
 from amends import Report
-from amends.adapters import advice, needs_extra
+from amends.adapters import needs_extra
+from amends.adapters.agents import advice
 
 with needs_extra("openai-agents"):
     from agents import TResponseInputItem

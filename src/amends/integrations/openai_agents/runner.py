@@ -9,7 +9,8 @@ from agents import Agent, RunResult, RunResultStreaming, RunState, ToolApprovalI
 from agents.run_config import RunOptions
 
 from amends import Scope
-from amends.adapters import Answer, active_scope, private_names, record_answers, suspend
+from amends.adapters import private_names
+from amends.adapters.agents import Answer, active_scope, record_answers, suspend
 from amends.integrations.openai_agents.tools import ProtectedTool
 from amends.integrations.openai_agents.turns import Turns
 

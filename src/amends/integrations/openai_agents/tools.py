@@ -16,19 +16,8 @@ from agents.tool_context import ToolContext
 from agents.tool_guardrails import ToolGuardrailFunctionOutput, ToolInputGuardrail, ToolInputGuardrailData
 
 from amends import ApprovalRequired, DefinitionError, NoActiveRun, Scope
-from amends.adapters import (
-    Decorate,
-    ModelCall,
-    OptionsByName,
-    Tool,
-    active_scope,
-    advice,
-    place,
-    private_names,
-    protect_each,
-    tool_of,
-    withdraw,
-)
+from amends.adapters import Tool, place, private_names, tool_of
+from amends.adapters.agents import Decorate, ModelCall, OptionsByName, active_scope, advice, protect_each, withdraw
 from amends.integrations.openai_agents.turns import Turns, current_turns
 
 with private_names("openai-agents"):

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from agents import RunContextWrapper, ToolApprovalItem
 
-from amends.adapters import CallId, ModelCall, digest
+from amends.adapters.agents import CallId, ModelCall, digest
 
 _SAVED = "amends_turns"
 current_turns: ContextVar["Turns | None"] = ContextVar("amends.openai_agents.turns", default=None)

@@ -1,6 +1,6 @@
 """The same sagas on Temporal: `AmendsPlugin` for workers, and `TemporalOrchestrator` for their callers."""
 
-from amends.extras import needs_extra
+from amends.adapters import needs_extra
 
 with needs_extra("temporal"):
     from amends.integrations.temporal.client import TemporalOrchestrator

@@ -94,7 +94,7 @@ class Attempt(Struct, eq=False):
     @property
     def overtaken(self) -> bool:
         """Whether it may have landed after a call that should have followed it."""
-        return any(each.state != "not_applied" or each.evidence == "presumed" for each in self.followers)
+        return any(follower.state != "not_applied" for follower in self.followers)
 
     @property
     def in_doubt(self) -> bool:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 SIMULATION = "tests/simulation/test_simulation.py::test_every_schedule_keeps_the_promises_and_converges"
 CORE, BEHAVIOUR = "tests/core/test_attempt_orders.py", "tests/behaviour"
+LANDING = f"{BEHAVIOUR}/test_landing_time.py"
 
 
 class Break(NamedTuple):
@@ -53,9 +54,9 @@ BREAKS = [
           "False", CORE),
 
     Break("no wait before a lookup counts", "elif «asked_at >= $»: $(", "True"),
-    Break("no wait before compensating", "max($.at, «$.lands_by»)", "0.0"),
+    Break("no wait before compensating", "max($.at, «$.lands_by»)", "0.0", LANDING),
     Break("a request lands only until its attempt ends", "if «$.lands_until_deadline» else 0.0 def lands_by", "False"),
-    Break("a raised settle is ignored", "settle=«max($.settle, $.settle)»", "self.settle"),
+    Break("a raised settle is ignored", "settle=«max($.settle, $.settle)»", "self.settle", LANDING),
     Break("a gate added by a deploy is ignored", "approval=$.approval «or $.approval»,", ""),
     Break("a retry keeps a refused key", 'if $.history and «proven» and "idempotency_key"', "False"),
     Break("a hiccup is a refusal", '(«$.ending == "transient"» or ($ in', "False"),

@@ -103,7 +103,10 @@ class People:
             own = self._effects(other, its_tool) if other.status in ("succeeded", "unknown", "running") else []
             kept += [effect for effect in own if other.result in (None, effect.result)][:1]
         for effect in self._effects(step, tool):
-            effect.undone = 1 if effect.undone or (tool.harmless and step.compensation_attempts) else 0
+            is_revoked = (tool.is_grant and step.compensation == "succeeded") or (
+                tool.harmless and step.compensation_attempts
+            )
+            effect.undone = 1 if effect.undone or is_revoked else 0
         for effect in equals:
             if effect not in kept:
                 world.remove(effect)

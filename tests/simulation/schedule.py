@@ -167,7 +167,10 @@ class Schedule:
         # A pivot is refused while the failure of a call beside it is open.
         beside_a_pivot = self.world.mistakes and any(tool.pivot for tool in self.plan.tools.values())
         has_cause = harm or self.was_undone or gave_up or self.plan.deadline or (beside_a_pivot and self.plan.parallel)
-        if report.status != "completed" and not has_cause:
+        # Past a pivot, a person may leave a mistaken call before its correction has been made.
+        left = {(step.tool, (step.arguments or {}).get("order")) for step in map(report.steps.get, self.checker.left)}
+        left_mistakes = report.status == "closed" and left <= self.world.mistakes
+        if report.status != "completed" and not (has_cause or left_mistakes):
             self.checker.fail("needless undoing", f"nothing went wrong for good, and the run is {report.status}")
 
     def report(self):

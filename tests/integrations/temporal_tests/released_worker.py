@@ -6,15 +6,18 @@ arguments, and it answers with the report. The tests import `CASES`, so that bot
 
 import asyncio
 import json
+import os
+import signal
 import sys
 import time
 from pathlib import Path
 
 from amends import Compensation, Failed, Saga, Transient
-from support.world import BUSY, KILLED_AFTER, LOST_REPLY, PAUSED, REFUSED, Fault, World, raising
+from support.world import BUSY, LOST_REPLY, PAUSED, REFUSED, Fault, World, raising
 
 LONG = [f"step{number}" for number in range(8)]
 LARGE = 900_000
+KILLED_AFTER = Fault(then=lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 def _large(world):

@@ -11,6 +11,7 @@ _LONGEST_WAKING = 0.005  # how long a thread that can run may wait for a core
 
 class Thread:
     ident = None
+    _exits = 0
     _timer = _interrupt = _greenlet = None
 
     def __init__(self, group=None, target=None, name=None, args=(), kwargs=None, *, daemon=None):
@@ -58,6 +59,9 @@ class Thread:
     def block(self, timeout):
         timeline = self._timeline
         if timeline.over:
+            self._exits += 1
+            if self._exits % 10 == 0:  # It keeps trying, as for a lock whose holder must be ended first.
+                timeline.scheduler.switch()
             raise GreenletExit
         if self._interrupt is None:
             self._timer = None

@@ -37,7 +37,8 @@ def main() -> None:
         "Starting up",
         ["a new process with", "time", "against the dependencies"],
         [[name, measure.duration(each), measure.ratio(each, found[BASE])] for name, each in found.items()],
-        "These are msgspec, structlog, tenacity and pydantic's `BaseModel`; `import pydantic` alone loads next to nothing.",
+        "These are msgspec, structlog, tenacity and pydantic's `BaseModel`;"
+        " `import pydantic` alone loads next to nothing.",
     )
 
 

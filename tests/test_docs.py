@@ -14,7 +14,7 @@ import pytest
 
 import amends
 import amends.testing
-from amends.definition.options import StepOptions
+from amends.define.options import StepOptions
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])

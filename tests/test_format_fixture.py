@@ -46,7 +46,7 @@ SINCE_FORMAT_2 = {
     "saga-taken-over": ("waiting", "completed", BOOKED),
 }
 EVENTS = """
-    started entered exited failures_accepted committed turned_back noticed finished step_added rejoined gates_added
+    started entered exited failures_accepted committed turned_back noticed finished step_added rejoined spec_tightened
     intent outcome looked_up conflict_found approval_requested approval_decided chose resolved
 """
 DECISIONS = {"unknown": "happened", "compensation": "retry", "blocked": "force"}

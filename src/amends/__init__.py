@@ -1,10 +1,10 @@
 """Sagas that know what happened, compensate in the right order, and survive kill -9."""
 
-from amends.core.rules import Compensability
-from amends.definition.context import current, tool_call
-from amends.definition.decorator import compensable
-from amends.definition.options import Compensation
-from amends.definition.saga import Saga
+from amends.core.spec import Compensability
+from amends.define.context import current, tool_call
+from amends.define.decorator import compensable
+from amends.define.options import Compensation
+from amends.define.saga import Saga
 from amends.errors import (
     AmbiguousCall,
     AmendsError,

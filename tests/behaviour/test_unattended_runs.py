@@ -27,7 +27,7 @@ def move_all(app, way, until):
 
 @pytest.mark.parametrize("way", ["recover", "work"])
 def test_a_hung_call_meets_the_default_timeout_and_a_person_is_told(boot, world, monkeypatch, way):
-    monkeypatch.setattr("amends.definition.call.DEFAULT_TIMEOUT", 0.2)
+    monkeypatch.setattr("amends.define.call.DEFAULT_TIMEOUT", 0.2)
     told, world.asynchronous = [], False
     app = boot(on_attention=told.append)
     world.hold("flight")

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from amends.definition.values import Unstorable, codec_for, untyped
+from amends.values.codec import Unstorable, codec_for, untyped
 from support.models import Contact, Seat, WorkContact
 
 

@@ -12,11 +12,11 @@ import pytest
 
 from amends.core import decisions
 from amends.core import events as ev
-from amends.core.agenda import Agenda
-from amends.core.moves import event_without_call, next_move
-from amends.core.rules import CallRules, Rules
+from amends.core.next_action import event_without_call, next_action
+from amends.core.scheduler import Scheduler
+from amends.core.spec import CallSpec, StepSpec
 from amends.core.state import fold
-from amends.core.verdicts import status
+from amends.core.status import status
 from core.worlds import MARGIN, World, Worlds
 
 STEP, TIMEOUT = "charge", 4.0
@@ -55,9 +55,9 @@ class Story(NamedTuple):
         return "\n".join(map(str, (*self.events[1:], *sorted(self.worlds.expected, key=str))))
 
 
-def continuations(story, agenda, move):
+def continuations(story, scheduler, move):
     """Yields each story that is one event longer."""
-    step = agenda.state.steps[STEP]
+    step = scheduler.state.steps[STEP]
     call = step.call(move.kind)
     if event := event_without_call(step, move, story.now):
         yield story.then(event)
@@ -70,12 +70,12 @@ def continuations(story, agenda, move):
     elif move.what == "lookup":
         yield from lookups(story.at(move.at), call)
     elif move.what == "stuck" and story.count(ev.Resolved) < MOST_DECISIONS:
-        yield from answers(story, agenda, move)
+        yield from answers(story, scheduler, move)
     for number, request in enumerate(story.worlds.requests, 1):
         if request.is_unheard:
             yield from endings(story, number, ["succeeded", "failed", "unknown"], may_retry=True)
-    if agenda.state.stopped is None and move.what in ("done", "lookup"):
-        yield story.then(*decisions.undo(agenda, story.now, "support", ""))
+    if scheduler.state.stopped is None and move.what in ("done", "lookup"):
+        yield story.then(*decisions.undo(scheduler, story.now, "support", ""))
 
 
 def attempts(story, step, call):
@@ -119,10 +119,10 @@ def lookups(story, call):
         yield story.then(answer("early", again_at=call.lands_by))
 
 
-def answers(story, agenda, move):
+def answers(story, scheduler, move):
     """A person tells the truth. To say that something is not there, they wait until it can no longer land."""
-    call = agenda.state.steps[STEP].call(move.kind)
-    for decision in set(decisions.fitting(agenda.state, move)) - {"leave"}:
+    call = scheduler.state.steps[STEP].call(move.kind)
+    for decision in set(decisions.fitting(scheduler.state, move)) - {"leave"}:
         later = story if decision == "happened" else story.at(story.worlds.quiet_at(story.now))
         if decision == "retry" and not call.in_doubt:  # Retrying a failed call says nothing new of it.
             worlds = later.worlds
@@ -132,12 +132,12 @@ def answers(story, agenda, move):
             worlds = later.worlds.extras_removed(move.kind)
         else:
             worlds = later.worlds.undone_by_hand()
-        yield later.then(*decisions.resolve(agenda, later.now, STEP, decision, "support", "", None), worlds)
+        yield later.then(*decisions.resolve(scheduler, later.now, STEP, decision, "support", "", None), worlds)
 
 
-def judge(story, agenda, move):
+def judge(story, scheduler, move):
     """Returns what the core claims here, having checked it."""
-    worlds, step, said = story.worlds.expected, agenda.state.steps[STEP], status(agenda)
+    worlds, step, said = story.worlds.expected, scheduler.state.steps[STEP], status(scheduler)
     if said in ("completed", "compensated"):
         standing = int(said == "completed")
         assert all(each.standing == standing and not each.is_undone_twice for each in worlds), f"{said}:\n{story}"
@@ -154,12 +154,12 @@ def judge(story, agenda, move):
     if move.what == "stuck" and (call := step.call(move.kind)).in_doubt:
         assert len({call.key in each.seen for each in worlds}) == 2, f"it is known, and said not to be:\n{story}"
         return "unknown"
-    assert move.what not in ("done", "held"), f"nothing moves it:\n{story}"
+    assert move.what not in ("done", "not_its_turn"), f"nothing moves it:\n{story}"
     return None
 
 
 def call_rules(settled_by):
-    return CallRules(timeout=TIMEOUT, idempotent="key" in settled_by, hooks=("lookup",) * ("lookup" in settled_by))
+    return CallSpec(timeout=TIMEOUT, idempotent="key" in settled_by, hooks=("lookup",) * ("lookup" in settled_by))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def call_rules(settled_by):
     ],
 )
 def test_the_core_claims_what_the_evidence_proves_and_no_more(action, compensation, on_unknown):
-    rules = Rules(
+    rules = StepSpec(
         tool=STEP,
         returns_nothing=True,
         on_unknown=on_unknown,
@@ -188,13 +188,13 @@ def test_the_core_claims_what_the_evidence_proves_and_no_more(action, compensati
     claims, seen = Counter(), set()
     while stories:
         story = stories.pop()
-        agenda = Agenda(fold("run", story.events))
-        reached = story.state_reached(agenda.state), story.count(ev.Resolved)
+        scheduler = Scheduler(fold("run", story.events))
+        reached = story.state_reached(scheduler.state), story.count(ev.Resolved)
         if reached in seen:
             continue
         seen.add(reached)
-        move = next_move(agenda.state, agenda.state.steps[STEP])
+        move = next_action(scheduler.state, scheduler.state.steps[STEP])
         if story.worlds.expected:  # Otherwise only a straggler that nobody has heard of explains the evidence.
-            claims[judge(story, agenda, move)] += 1
-        stories += (each for each in continuations(story, agenda, move) if each.worlds.possible)
+            claims[judge(story, scheduler, move)] += 1
+        stories += (each for each in continuations(story, scheduler, move) if each.worlds.possible)
     assert {"completed", "compensated", "failed"} <= claims.keys()

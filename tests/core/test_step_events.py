@@ -3,14 +3,14 @@
 import pytest
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda
-from amends.core.rules import CallRules, Rules
+from amends.core.scheduler import Scheduler
+from amends.core.spec import CallSpec, StepSpec
 from amends.core.state import fold
-from amends.core.verdicts import follow_up, status
+from amends.core.status import follow_up, status
 
 
 def rules(tool, **options):
-    return Rules(tool=tool, action=CallRules(), compensation=CallRules(), **options)
+    return StepSpec(tool=tool, action=CallSpec(), compensation=CallSpec(), **options)
 
 
 class Run:
@@ -18,27 +18,27 @@ class Run:
 
     def __init__(self, *tools):
         self.events = [ev.Started(at=0, nonce="n", saga="trip", version=1, steps={each.tool: each for each in tools})]
-        self.agenda = Agenda(fold("r", self.events))
+        self.scheduler = Scheduler(fold("r", self.events))
         self.attempts = {}
 
     def apply(self, event):
         self.events.append(event)
-        self.agenda.state.apply(event)
+        self.scheduler.state.apply(event)
 
     def play(self, most=10):
         """Makes the calls that are due, and returns them, such as "+flight -flight"."""
         made = []
-        while len(made) < most and (step := self.agenda.current().first(0)):
-            move = self.agenda.moving[step.name]
+        while len(made) < most and (step := self.scheduler.current().first()):
+            move = self.scheduler.ready[step.name]
             assert move.what == "attempt"
             self.attempts[step.name] = self.attempts.get(step.name, 0) + 1
             call = {"at": 0, "step": step.name, "kind": move.kind, "attempt": self.attempts[step.name]}
             self.apply(ev.Intent(**call, key=f"{step.name} {move.kind}", worker="w"))
             self.apply(ev.Outcome(**call, outcome="succeeded"))
             made.append(("+" if move.kind == "action" else "-") + step.name)
-        while event := follow_up(self.agenda, 0):
+        while event := follow_up(self.scheduler, 0):
             self.apply(event)
-        assert status(self.agenda) == status(Agenda(fold("r", self.events))), "a reader sees another status"
+        assert status(self.scheduler) == status(Scheduler(fold("r", self.events))), "a reader sees another status"
         return " ".join(made)
 
     def turn_back(self, step):
@@ -49,7 +49,7 @@ class Run:
 
     @property
     def finished(self):
-        return self.agenda.state.finished
+        return self.scheduler.state.finished
 
 
 @pytest.fixture

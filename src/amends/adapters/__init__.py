@@ -4,13 +4,13 @@ This module has what they share, and each module beside it serves one kind of ca
 """
 
 from amends.adapters.internals import private_names
+from amends.core.status import FINAL, UNFINISHED
 from amends.core.values import plain
-from amends.core.verdicts import FINAL, UNFINISHED
-from amends.definition.context import Current, place
-from amends.definition.frameworks import function_of
-from amends.definition.function import signature
-from amends.definition.options import Amount, Duration, seconds, suggestion
-from amends.definition.tool import Tool, tool_of
+from amends.define.context import Current, call_handler
+from amends.define.frameworks import function_of
+from amends.define.function import signature
+from amends.define.options import Amount, Duration, seconds, suggestion
+from amends.define.tool import Tool, tool_of
 from amends.extras import needs_extra
 from amends.report.text import printable, when
 from amends.runtime.threads import running_loop
@@ -25,9 +25,9 @@ __all__ = [
     "Duration",
     "RunSpan",
     "Tool",
+    "call_handler",
     "function_of",
     "needs_extra",
-    "place",
     "plain",
     "printable",
     "private_names",

@@ -11,11 +11,9 @@ from pydantic_core import to_jsonable_python
 
 from amends.adapters.identity import CallId, turn_of
 from amends.core.values import plain
-from amends.definition.context import CallSite, call_site, place
-from amends.definition.faults import storable
-from amends.definition.frameworks import is_pause
-from amends.definition.redaction import redact
-from amends.definition.tool import Tool
+from amends.define.context import CallSite, call_handler, call_site
+from amends.define.frameworks import is_pause
+from amends.define.tool import Tool
 from amends.errors import (
     AmbiguousCall,
     AmendsError,
@@ -28,6 +26,8 @@ from amends.errors import (
     RunBusy,
     RunClosed,
 )
+from amends.execute.error_info import storable
+from amends.execute.redaction import redact
 from amends.report import advice
 from amends.report.model import Deferred
 from amends.runtime.cache import BoundedCache
@@ -43,7 +43,7 @@ _MOST_WHOLE_RESULTS = 256
 
 def active_scope() -> Scope | None:
     """Returns the open scope. There is none outside a run, inside a step, or under `amends.testing.bare`."""
-    here = place.get()
+    here = call_handler.get()
     return here.scope if isinstance(here, ModelCall) else here if isinstance(here, Scope) else None
 
 
@@ -101,12 +101,12 @@ class ModelCall:
         self._inner_replies: dict[tuple[str, int, str], dict[str, int]] = {}
 
     def __enter__(self) -> Self:
-        self._token = place.set(self)
+        self._token = call_handler.set(self)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> bool:
         """Suppresses a decorated tool's error if it is one for the model, and raises it if it is not."""
-        place.reset(self._token)
+        call_handler.reset(self._token)
         if self.error is None or (error is not None and error is not self.error):
             return False
         if is_pause(self.error) or (
@@ -123,7 +123,7 @@ class ModelCall:
         replies. So its turns are named after the outer call, and are the same the second time. `agent` tells apart
         the agents of one tool, where some may be resumed and not started again.
         """
-        if not resumable and isinstance(outer := place.get(), ModelCall):
+        if not resumable and isinstance(outer := call_handler.get(), ModelCall):
             replies = outer._inner_replies.setdefault((agent, position, digest), {})
             reply = f"{outer.id.text()} {agent} {replies.setdefault(reply, len(replies))}"
         return CallId(digest, turn_of(position, reply))

@@ -2,7 +2,7 @@
 
 from amends.core.decisions import run_of_approval
 from amends.core.events import Decision
-from amends.definition.options import is_plain_text
+from amends.define.options import is_plain_text
 from amends.ledger.location import is_postgres, open_ledger, without_passwords
 from amends.report.diagram import run_diagram, saga_diagram
 from amends.report.text import shown

@@ -3,22 +3,22 @@
 from amends.adapters.journal import NO_SETTINGS, Decision, Journal
 from amends.adapters.worker import SMALLEST_ROOM, Admission, Answer, View, Work, Worker
 from amends.core import events as ev
-from amends.core.agenda import Agenda
 from amends.core.decisions import run_of_approval
-from amends.core.moves import next_move
-from amends.core.rules import Kind
+from amends.core.next_action import next_action
+from amends.core.scheduler import Scheduler
+from amends.core.spec import Kind
 from amends.core.state import RunState
+from amends.core.status import FINAL, UNFINISHED, next_timer, pending_approvals, status, unnoticed
 from amends.core.step import Step, derive_key
-from amends.core.verdicts import FINAL, UNFINISHED, next_timer, pending_approvals, status, unnoticed
-from amends.definition.bindings import Memory
-from amends.definition.faults import storable
-from amends.definition.options import Amount, Duration, label
+from amends.define.options import Amount, Duration, label
 from amends.engine.attempt import give_up_for_lost, record_outcome
-from amends.engine.drive import MAX_PARALLEL, block, cut_off, make_move, notify
-from amends.engine.gates import Gates, Shut
+from amends.engine.drive import MAX_PARALLEL, block, carry_out, cut_off, notify
+from amends.engine.preconditions import Preconditions, PreconditionUnmet
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Request, Spawn, Wait
 from amends.engine.resume import resume
 from amends.engine.run import Run, Settings
+from amends.execute.bindings import LocalValues
+from amends.execute.error_info import storable
 from amends.ledger.format_1 import upgrade as upgrade_event
 from amends.report.build import build_report
 from amends.report.text import when
@@ -35,16 +35,15 @@ __all__ = [  # noqa: RUF022 (the names are grouped by their use)
     "Commit", "Invoke", "MAX_PARALLEL", "Procedure", "Reply", "Request", "Run", "Settings", "Spawn", "Wait", "block",
     "cut_off", "notify", "resume",
     # A run's events, and what they add up to.
-    "Agenda", "Decision", "FINAL", "Journal", "NO_SETTINGS", "RunState", "UNFINISHED", "build_report", "ev",
+    "Scheduler", "Decision", "FINAL", "Journal", "NO_SETTINGS", "RunState", "UNFINISHED", "build_report", "ev",
     "next_timer", "status", "unnoticed", "when",
     # Serving calls in another process.
     "Admission", "Amount", "Answer", "Duration", "Registry", "SMALLEST_ROOM", "View", "Work", "Worker", "configure",
     "get_logger",
     # Checking what a caller gives.
-    "Memory", "Moment", "Submission", "check_listing", "check_not_nested", "check_same_kind", "checked", "derive_key",
-    "label", "moment", "run_of_approval", "storable", "store_result",
+    "LocalValues", "Moment", "Submission", "check_listing", "check_not_nested", "check_same_kind", "checked",
+    "derive_key", "label", "moment", "run_of_approval", "storable", "store_result",
     # Working out again the events of a run of format 1.
-    "Gates", "Kind",
-    "Shut", "Step", "give_up_for_lost", "make_move", "next_move", "pending_approvals", "record_outcome",
-    "upgrade_event",
+    "Preconditions", "Kind", "PreconditionUnmet", "Step", "give_up_for_lost", "carry_out", "next_action",
+    "pending_approvals", "record_outcome", "upgrade_event",
 ]  # fmt: skip

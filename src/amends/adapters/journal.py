@@ -9,9 +9,9 @@ import msgspec
 
 from amends.core import decisions
 from amends.core import events as ev
-from amends.core.agenda import Agenda
+from amends.core.scheduler import Scheduler
 from amends.core.state import RunState, fold
-from amends.core.verdicts import Status, status
+from amends.core.status import Status, status
 from amends.engine.drive import decide
 from amends.engine.run import Run, Settings
 from amends.ledger.chain import Chain
@@ -41,7 +41,7 @@ class Journal:
         return fold(self.run_id, self.events)
 
     def status(self) -> Status:
-        return status(Agenda(self.state()))
+        return status(Scheduler(self.state()))
 
     def entries(self) -> list[Entry]:
         bodies = map(bytes, msgspec.json.decode(b"[%b]" % bytes(self.text), type=list[msgspec.Raw]))
@@ -74,10 +74,10 @@ class Decision(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_
         choose = signed(self._choose, self.by, self.note, self.revision)
         return journal.stage(now, lambda run: list(decide(run, choose)))
 
-    def _choose(self, agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
+    def _choose(self, scheduler: Scheduler, now: float, by: str, note: str) -> list[ev.Event]:
         choice = self.decision.strip().lower()
         if self.id and choice in ("approve", "reject"):
-            return decisions.answer_approval(agenda, now, self.id, choice == "approve", by, note)
+            return decisions.answer_approval(scheduler, now, self.id, choice == "approve", by, note)
         if self.is_undo:
-            return decisions.undo(agenda, now, by, note)
-        return decisions.resolve(agenda, now, self.step, choice, by, note, self.result)
+            return decisions.undo(scheduler, now, by, note)
+        return decisions.resolve(scheduler, now, self.step, choice, by, note, self.result)

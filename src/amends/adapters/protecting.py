@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from amends.definition.decorator import compensable
-from amends.definition.frameworks import function_of
-from amends.definition.function import signature
-from amends.definition.options import StepOptions, names, suggestion
-from amends.definition.tool import tool_of
+from amends.define.decorator import compensable
+from amends.define.frameworks import function_of
+from amends.define.function import signature
+from amends.define.options import StepOptions, names, suggestion
+from amends.define.tool import tool_of
 from amends.errors import DefinitionError
 
 T = TypeVar("T")

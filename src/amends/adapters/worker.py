@@ -11,28 +11,28 @@ import msgspec
 
 from amends.adapters.journal import Journal
 from amends.core import events as ev
-from amends.core.agenda import Agenda
-from amends.core.rules import Rules
+from amends.core.scheduler import Scheduler
+from amends.core.spec import StepSpec
 from amends.core.state import RunState
-from amends.core.verdicts import due
-from amends.definition.bindings import Bindings, Memory
-from amends.definition.compatibility import arguments_incompatibility, rules_incompatibility
-from amends.definition.job import Job
-from amends.definition.saga import Saga
-from amends.definition.sources import Sources
-from amends.definition.step_job import job_for
-from amends.definition.tool import Tool
+from amends.core.status import due
+from amends.define.compatibility import arguments_incompatibility, rules_incompatibility
+from amends.define.saga import Saga
+from amends.define.tool import Tool
 from amends.engine.requests import Invoke, Reply
 from amends.engine.run import Settings
+from amends.execute.bindings import Bindings, LocalValues
+from amends.execute.invocation import Invocation
+from amends.execute.sources import Sources
+from amends.execute.step_invocation import invocation_for
 from amends.report.model import Report
 from amends.report.subjects import subject_of
 from amends.runtime.background import BackgroundCall
-from amends.runtime.blocking import left_to_others_until, run_obstacle
+from amends.runtime.blocking import left_to_others_until, run_incompatibility
 from amends.runtime.cache import BoundedCache
 from amends.runtime.live import LiveRun
 from amends.runtime.logs import get_logger
 from amends.runtime.pool import Pool
-from amends.runtime.registry import Registry, added_gates
+from amends.runtime.registry import Registry, tightening_events
 from amends.runtime.threads import call_awaiting
 from amends.runtime.waiting import LoopWaiter
 
@@ -46,8 +46,8 @@ class Admission(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     settings: Settings
     has_on_event: bool = False
-    gates: list[ev.GatesAdded] = []  # Its definition has these, and the run as yet lacks them.
-    obstacle: str | None = None  # It says why the worker cannot move the run.
+    preconditions: list[ev.SpecTightened] = []  # Its definition has these, and the run as yet lacks them.
+    incompatibility: str | None = None  # It says why the worker cannot move the run.
     blocked_from: float | None = None  # From this time the obstacle blocks the run. None means that nothing is due.
 
 
@@ -56,7 +56,7 @@ class Work(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     request: Invoke
     start: ev.Started  # It comes without its steps and its input.
-    rules: Rules | None = None  # The run has these for the request's step.
+    rules: StepSpec | None = None  # The run has these for the request's step.
     needs_memory: bool = False  # It needs a result that could not be stored.
     room: int  # The reply's values may take this many bytes.
     size: int  # The run's journal had this many bytes when the work was handed out.
@@ -96,17 +96,19 @@ class Worker:
     def __init__(self, registry: Registry, settings: Settings, observers: Mapping[str, Callable[[Any], Any]]) -> None:
         self._registry, self._settings, self._observers = registry, settings, observers
         self._pool = Pool()
-        self._memories = BoundedCache[tuple[str, float], Memory](_MOST_REMEMBERED)
+        self._memories = BoundedCache[tuple[str, float], LocalValues](_MOST_REMEMBERED)
 
     def admit(self, journal: Journal) -> Admission:
-        registry, agenda = self._registry, Agenda(state := journal.state())
+        registry, scheduler = self._registry, Scheduler(state := journal.state())
         admission = Admission(settings=self._settings, has_on_event="on_event" in self._observers)
-        admission.obstacle = run_obstacle(registry, agenda, time.time())
-        if admission.obstacle is None:
-            gates = added_gates(state, state.steps.values(), state.at, registry.saga_of(state), Memory())
-            admission.gates = cast("list[ev.GatesAdded]", gates)
-        elif (due_at := due(agenda)) is not None:
-            admission.blocked_from = max(due_at, left_to_others_until(registry, agenda, self._settings.lease))
+        admission.incompatibility = run_incompatibility(registry, scheduler, time.time())
+        if admission.incompatibility is None:
+            preconditions = tightening_events(
+                state, state.steps.values(), state.at, registry.saga_of(state), LocalValues()
+            )
+            admission.preconditions = cast("list[ev.SpecTightened]", preconditions)
+        elif (due_at := due(scheduler)) is not None:
+            admission.blocked_from = max(due_at, left_to_others_until(registry, scheduler, self._settings.lease))
         return admission
 
     def refusal(self, run_id: str, work: Work) -> Answer | None:
@@ -129,46 +131,48 @@ class Worker:
 
     async def serve(self, run_id: str, work: Work, view: View, tell: Callable[[Answer], Awaitable[bool]]) -> Answer:
         """Waits for an attempt however long it takes. One that is overdue is told until `tell` returns True."""
-        request, saga, memory = work.request, self._saga(run_id, work), self._memory(work)
+        request, saga, local_values = work.request, self._saga(run_id, work), self._memory(work)
         provide, context = self._registry.provide, work.start.context
         run = LiveRun(RunState(run_id, work.start), self._settings, time.time(), None, None)
-        run.bindings = Bindings(run_id, saga, memory, context, provide, self._observers, time.time)
+        run.bindings = Bindings(run_id, saga, local_values, context, provide, self._observers, time.time)
         late: asyncio.Future[Reply] = asyncio.Future()
         request = view.with_entries(request) if request.hook == "on_event" else request
-        job = job_for(run.bindings, replace(request, late=late.set_result if request.hook == "attempt" else None), view)
-        began, reply = time.monotonic(), await self._call(run, job)
+        invocation = invocation_for(
+            run.bindings, replace(request, late=late.set_result if request.hook == "attempt" else None), view
+        )
+        began, reply = time.monotonic(), await self._call(run, invocation)
         if reply.ending == "overdue":
             while not late.done() and not await tell(Answer(reply=replace(reply, exception=None))):
                 await asyncio.wait([late], timeout=1)
             reply = await late
-        if request.hook == "attempt" and reply.ending == "unknown" and job.timeout is not None:
-            reply.time_left = max(0.0, began + job.timeout - time.monotonic())
+        if request.hook == "attempt" and reply.ending == "unknown" and invocation.timeout is not None:
+            reply.time_left = max(0.0, began + invocation.timeout - time.monotonic())
         if reply.exception is not None and request.hook in _OBSERVERS:
             get_logger(run_id=run_id).warning(f"{request.hook} raised", error=type(reply.exception).__name__)
         answer = _within_room(replace(reply, live=None, exception=None), work, run.bindings)
-        if memory.results or memory.errors:
+        if local_values.results or local_values.errors:
             self._memories.pop((work.start.nonce, work.start.at), None)
-            self._memories[work.start.nonce, work.start.at] = memory
+            self._memories[work.start.nonce, work.start.at] = local_values
         return answer
 
-    async def _call(self, run: LiveRun, job: Job) -> Reply:
+    async def _call(self, run: LiveRun, invocation: Invocation) -> Reply:
         loop = asyncio.get_running_loop()
-        call = BackgroundCall(run, job, LoopWaiter(loop), commit=lambda run: None)
-        call.start_on(loop, partial(job.run, partial(call_awaiting, self._pool)))
+        call = BackgroundCall(run, invocation, LoopWaiter(loop), commit=lambda run: None)
+        call.start_on(loop, partial(invocation.run, partial(call_awaiting, self._pool)))
         return await call.within_timeout(partial(LoopWaiter, loop))
 
     def _saga(self, run_id: str, work: Work) -> Saga | None:
         return self._registry.saga_of(RunState(run_id, work.start))
 
-    def _memory(self, work: Work) -> Memory:
+    def _memory(self, work: Work) -> LocalValues:
         """The time of its start tells a run from a forgotten one that had the same id and nonce."""
-        return self._memories.get((work.start.nonce, work.start.at)) or Memory(salt=work.start.nonce)
+        return self._memories.get((work.start.nonce, work.start.at)) or LocalValues(salt=work.start.nonce)
 
     def _fits(self, saga: Saga, work: Work) -> bool:
         request, recorded, today = work.request, work.rules, saga.rules.get(work.request.step)
         if recorded is None or today is None or rules_incompatibility(recorded, today):
             return False
-        if recorded != today and recorded != recorded.with_gates_of(today):
+        if recorded != today and recorded != recorded.tightened_by(today):
             return False
         if request.arguments is None or request.hook in ("arguments", "backoff"):
             return True
@@ -178,7 +182,7 @@ class Worker:
         attempting = request.hook not in ("lookup", "on_failure")
         return not (
             (request.hook == "attempt" and arguments_incompatibility(sources.tool, request.arguments))
-            or sources.obstacle(request.kind, attempting=attempting, has_self=has_self)
+            or sources.incompatibility(request.kind, attempting=attempting, has_self=has_self)
         )
 
 
@@ -186,14 +190,14 @@ def _within_room(reply: Reply, work: Work, bindings: Bindings) -> Answer:
     """Returns a reply within the room that the run has for it. An effect stays a success, whatever is left out."""
     request, room = work.request, work.room
     if reply.error is not None and room == SMALLEST_ROOM:
-        reply.error = ev.Fault(message=reply.error.message)
+        reply.error = ev.ErrorInfo(message=reply.error.message)
     if (size := len(msgspec.json.encode(reply.value))) > room:
         why = f"it is over the {room:,} bytes that this run has room for in its history"
         if request.hook not in ("attempt", "lookup"):
-            refused = Reply("failed", error=ev.Fault(message=f"its answer is refused: {why}"))
+            refused = Reply("failed", error=ev.ErrorInfo(message=f"its answer is refused: {why}"))
             return Answer(reply=refused, note="oversize")
         if request.kind == "action" and bindings.saga is not None:
-            bindings.memory.results[request.step] = _tool(bindings.saga, request).result_codec.load(reply.value)
+            bindings.local_values.results[request.step] = _tool(bindings.saga, request).result_codec.load(reply.value)
             reply.unstored = why
         reply.value, size = None, 0
     if reply.after is not None and size + len(msgspec.json.encode(reply.after)) > room:

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from amends.core.events import Ending, Reading
-from amends.core.rules import DEFAULT_SETTLE, DEFAULT_TIMEOUT, CallRules
+from amends.core.spec import DEFAULT_SETTLE, DEFAULT_TIMEOUT, CallSpec
 
 State = Literal["running", "overdue", "unknown", "applied", "not_applied"]
 Evidence = Literal["reply", "lookup", "person", "presumed"]
@@ -100,10 +100,10 @@ class Attempt(Struct, eq=False):
     def in_doubt(self) -> bool:
         return self.state in ("overdue", "unknown") and not self.dismissed
 
-    def in_flight_until(self, rules: CallRules) -> float:
+    def in_flight_until(self, rules: CallSpec) -> float:
         """Returns how long the service may still be working on the request, if no `settle` says otherwise."""
         return (self.deadline or self.began + DEFAULT_TIMEOUT) + DEFAULT_SETTLE if rules.lands_until_deadline else 0.0
 
-    def lands_by(self, rules: CallRules) -> float:
+    def lands_by(self, rules: CallSpec) -> float:
         """Returns the time after which a request that is in doubt can no longer take effect."""
         return max(self.ended + rules.settle, self.in_flight_until(rules))

@@ -7,20 +7,20 @@ from msgspec.structs import replace
 
 from amends.core import events as ev
 from amends.core.attempts import NEWS_OF, Attempt, News
-from amends.core.rules import REASK_AFTER, CallRules, Kind
+from amends.core.spec import REASK_AFTER, CallSpec, Kind
 
 Verdict = Literal["succeeded", "failed", "skipped"]
 Refusal = ev.Precondition | Literal["conflict", "cancelled"]
 
-_OWNER_LOST = ev.Fault(message="its process stopped before the outcome was recorded")
-_CANCELLED = ev.Fault(message="the call was cancelled")
+_OWNER_LOST = ev.ErrorInfo(message="its process stopped before the outcome was recorded")
+_CANCELLED = ev.ErrorInfo(message="the call was cancelled")
 
 
 class CallState(Struct, eq=False):
     """`history` is the truth about the outside world, and `verdict` is worked out from it after each event."""
 
     kind: Kind
-    rules: CallRules
+    rules: CallSpec
     history: tuple[Attempt, ...] = ()
     running: Attempt | None = None  # The owner's function has not returned yet.
     effect: Attempt | None = None  # It was the first attempt known to have applied, and gave `result`.
@@ -37,7 +37,7 @@ class CallState(Struct, eq=False):
     tries: int = 0  # They count against `retry`, and a person's retry starts them anew.
     retry_at: float | None = 0.0
     refusal: Refusal | None = None
-    error: ev.Fault | None = None
+    error: ev.ErrorInfo | None = None
     paused: bool = False
     waited: bool = False  # The overdue attempt has had its `settle`.
     lookups: tuple[ev.LookedUp, ...] = ()  # These settled nothing since the latest attempt came into doubt.
@@ -169,7 +169,7 @@ class CallState(Struct, eq=False):
         else:
             self.lookups += (event,)
 
-    def refuse(self, reason: Refusal, error: ev.Fault | None) -> None:
+    def refuse(self, reason: Refusal, error: ev.ErrorInfo | None) -> None:
         self.refusal, self.error = reason, error
         if self.awaits_approval:
             self.approval = None
@@ -193,7 +193,7 @@ class CallState(Struct, eq=False):
     def rule_out(self, event: ev.Resolved) -> None:
         """Takes a person's word that the call did not happen."""
         self._tell_doubts("did_not_happen", event.at)
-        self.retry_at, self.error = None, ev.Fault(message=f"{event.by} found that it did not happen")
+        self.retry_at, self.error = None, ev.ErrorInfo(message=f"{event.by} found that it did not happen")
 
     def restart(self, at: float) -> None:
         """Grants a fresh round of attempts, for a person's `retry` or `force`.
@@ -232,7 +232,7 @@ class CallState(Struct, eq=False):
         if verdict != self.verdict:
             self.verdict, self.finished_at = verdict, at if verdict in ("succeeded", "failed") else None
 
-    def _doubt(self, error: ev.Fault | None, retry_at: float | None) -> None:
+    def _doubt(self, error: ev.ErrorInfo | None, retry_at: float | None) -> None:
         if self.effect is None and self.given_up != "superseded":
             self.error, self.retry_at, self.lookups = error, retry_at, ()
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda
-from amends.core.moves import Move, Problem, stop_for
+from amends.core.next_action import NextAction, Problem, stop_for
+from amends.core.scheduler import Scheduler
 from amends.core.state import RunState
+from amends.core.status import problems
 from amends.core.step import Step
-from amends.core.verdicts import problems
 from amends.errors import DecisionError
 
 DECISIONS: dict[Problem, tuple[ev.Decision, ...]] = {
@@ -21,11 +21,11 @@ DECISIONS: dict[Problem, tuple[ev.Decision, ...]] = {
 }
 
 
-def fitting(state: RunState, move: Move) -> tuple[ev.Decision, ...]:
-    assert move.problem is not None
-    if move.problem == "pivot" and state.compensation_began:
+def fitting(state: RunState, planned: NextAction) -> tuple[ev.Decision, ...]:
+    assert planned.problem is not None
+    if planned.problem == "pivot" and state.compensation_began:
         return ("leave",)  # the pivot landed late, and what came before it is already undone
-    return DECISIONS[move.problem]
+    return DECISIONS[planned.problem]
 
 
 def approval_id(state: RunState) -> str:
@@ -37,8 +37,8 @@ def run_of_approval(approval: str) -> str:
     return approval.rpartition(":")[0]
 
 
-def answer_approval(agenda: Agenda, now: float, id: str, approved: bool, by: str, note: str) -> list[ev.Event]:
-    request = agenda.current().approvals.get(id)
+def answer_approval(scheduler: Scheduler, now: float, id: str, approved: bool, by: str, note: str) -> list[ev.Event]:
+    request = scheduler.current().approvals.get(id)
     if request is None:
         raise DecisionError(f"approval {id!r} is not pending: it was decided, has lapsed, or never existed")
     if now >= request.expires_at:
@@ -61,9 +61,11 @@ def has_correctable_result(step: Step) -> bool:
     return step.result_is_correctable and not step.rules.returns_nothing
 
 
-def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note: str, result: Any) -> list[ev.Event]:
-    state = agenda.state
-    stuck = problems(agenda)
+def resolve(
+    scheduler: Scheduler, now: float, name: str, decision: str, by: str, note: str, result: Any
+) -> list[ev.Event]:
+    state = scheduler.state
+    stuck = problems(scheduler)
     where = f"step {name!r} of run {state.id!r}"
     corrects = stuck and name in state.steps and has_correctable_result(state.steps[name])
     if corrects and decision == "happened" and result is not None:
@@ -73,23 +75,30 @@ def resolve(agenda: Agenda, now: float, name: str, decision: str, by: str, note:
             raise DecisionError(f"{where} has a call still running; wait for it, or stop its process and recover")
         cause = "is not waiting for a decision" if name in state.steps else "does not exist"
         raise DecisionError(f"{where} {cause}; steps that are waiting for one: {', '.join(stuck) or 'none'}")
-    step, move = state.steps[name], stuck[name]
-    choices = fitting(state, move)
+    step, planned = state.steps[name], stuck[name]
+    choices = fitting(state, planned)
     chosen = next((choice for choice in choices if choice == decision), None)
     if chosen is None:
         raise DecisionError(f"{decision!r} does not fit {where}; choose from: {', '.join(choices)}")
-    mends_result = chosen == "retry" and move.kind == "compensation" and step.result_is_correctable
+    mends_result = chosen == "retry" and planned.kind == "compensation" and step.result_is_correctable
     if result is not None and chosen != "happened" and not mends_result:
         raise DecisionError(f"{chosen!r} takes no result for {where}")
     if chosen == "happened" and result is None and (reader := _needs_result(state, step)):
         raise DecisionError(f"say what {where} returned, as JSON: {reader} needs its result")
-    assert move.problem is not None
+    assert planned.problem is not None
     events: list[ev.Event] = [
         ev.Resolved(
-            at=now, step=name, kind=move.kind, problem=move.problem, decision=chosen, by=by, note=note, result=result
+            at=now,
+            step=name,
+            kind=planned.kind,
+            problem=planned.problem,
+            decision=chosen,
+            by=by,
+            note=note,
+            result=result,
         )
     ]
-    if move.problem == "unknown" and chosen == "leave" and not (step.fingerprint or state.pivot or state.stopped):
+    if planned.problem == "unknown" and chosen == "leave" and not (step.fingerprint or state.pivot or state.stopped):
         events.append(stop_for(step, now))  # an unknown pivot was all that kept the saga from turning back
     return events
 
@@ -109,7 +118,7 @@ def why_no_undo(state: RunState) -> str | None:
     return None if state.stopped is None else "has already turned back"
 
 
-def undo(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
-    if reason := why_no_undo(agenda.state):
-        raise DecisionError(f"run {agenda.state.id!r} {reason}")
+def undo(scheduler: Scheduler, now: float, by: str, note: str) -> list[ev.Event]:
+    if reason := why_no_undo(scheduler.state):
+        raise DecisionError(f"run {scheduler.state.id!r} {reason}")
     return [ev.TurnedBack(at=now, reason=f"{by} undid it: {note}" if note else f"{by} undid it", by=by)]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from amends.core.rules import Kind, Rules
+from amends.core.spec import Kind, StepSpec
 
 FORMAT_VERSION = 2
 
@@ -25,7 +25,7 @@ Precondition = Literal[
 Reading = dict[str, Any]
 
 
-class Fault(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class ErrorInfo(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """An error as text, so that reading it never needs the exception's class."""
 
     message: str
@@ -64,7 +64,7 @@ class Started(Event, kw_only=True):
     nonce: str  # Default keys derive from it.
     saga: str | None = None
     version: int | None = None
-    steps: dict[str, Rules] | None = None
+    steps: dict[str, StepSpec] | None = None
     has_policy: bool = False  # An orchestrator without a policy may not go on with it.
     parallel: bool = False
     atomic: bool = True
@@ -138,7 +138,7 @@ class StepAdded(Event, kw_only=True):
 
     step: str
     tool: str
-    rules: Rules | None = None
+    rules: StepSpec | None = None
     arguments: dict[str, Any] | None = None
     fingerprint: str = ""
     call_id: str | None = None
@@ -176,10 +176,10 @@ class CallerLeft(StepEvent, kw_only=True):
     """The tool's caller was cancelled, so no further attempt is made for it."""
 
 
-class GatesAdded(StepEvent, kw_only=True):
+class SpecTightened(StepEvent, kw_only=True):
     """The step's definition became stricter after the run began. These are its rules from here on."""
 
-    rules: Rules
+    rules: StepSpec
 
 
 class Intent(StepEvent, kw_only=True):
@@ -215,7 +215,7 @@ class Outcome(StepEvent, kw_only=True):
     unstored: str | None = None  # It says why the result is not here.
     external_id: str | None = None
     after: Reading | None = None
-    error: Fault | None = None
+    error: ErrorInfo | None = None
     retry_at: float | None = None
     deadline: float | None = None  # It replaces the intent's, which had to allow for the attempt waiting in a queue.
 
@@ -242,7 +242,7 @@ class LookedUp(StepEvent, kw_only=True):
     unstored: str | None = None
     external_id: str | None = None
     after: Reading | None = None
-    error: Fault | None = None
+    error: ErrorInfo | None = None
     again_at: float | None = None
 
 
@@ -251,7 +251,7 @@ class NotAttempted(StepEvent, kw_only=True):
 
     VALUES: ClassVar[tuple[str, ...]] = ("error", "arguments")
 
-    error: Fault | None = None
+    error: ErrorInfo | None = None
     arguments: dict[str, Any] | None = None
 
 
@@ -333,7 +333,7 @@ class ResultCorrected(StepEvent, kw_only=True):
 
 AnyEvent = (
     Started | Entered | Exited | FailuresAccepted | Committed | TurnedBack | Blocked | Unblocked | Noticed | Finished
-    | StepAdded | StepTurnedBack | Rejoined | CallerLeft | GatesAdded | Intent | Delayed | Outcome | OwnerLost
+    | StepAdded | StepTurnedBack | Rejoined | CallerLeft | SpecTightened | Intent | Delayed | Outcome | OwnerLost
     | StoppedWaiting | LookedUp | Refused | Postponed | HookPaused | ConflictFound | ApprovalRequested
     | ApprovalDecided | Chose | Resolved | ResultCorrected
 )  # fmt: skip

@@ -4,16 +4,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from amends.core.moves import next_move
-from amends.core.rules import Rules
+from amends.core.next_action import next_action
 from amends.core.scope import split_call_id
+from amends.core.spec import StepSpec
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.errors import KeyReused
 
 
 class ToolCall(NamedTuple):
-    rules: Rules
+    rules: StepSpec
     arguments: dict[str, Any]
     fingerprint: str  # equal for equal tool and arguments
     call_id: str | None = None
@@ -30,10 +30,10 @@ class Match(NamedTuple):
 
 
 @dataclass
-class Visit:
+class ScopeEntry:
     """What only this entry of a scope knows."""
 
-    entry: int
+    number: int
     replay: bool | None = None
     over: bool = False
     suspended: bool = False
@@ -48,28 +48,28 @@ class Visit:
         return self.owed.get(fingerprint, {}).pop(name, True) is None
 
 
-def match(state: RunState, visit: Visit, call: ToolCall, key: str | None, busy: dict[str, Any]) -> Match | None:
+def match(state: RunState, entry: ScopeEntry, call: ToolCall, key: str | None, busy: dict[str, Any]) -> Match | None:
     equals = state.scope.by_fingerprint.get(call.fingerprint)
     if key is not None and (step := _by_key(state, call, key)):
         return Match(step)
     if not equals:
         return None
     if call.call_id is not None:
-        step = _by_call_id(state, visit, call.call_id, call.fingerprint)
-        if step is not None and not _worth_another_try(step, visit):
+        step = _by_call_id(state, entry, call.call_id, call.fingerprint)
+        if step is not None and not _worth_another_try(step, entry):
             return Match(step)
-    if visit.replay:
-        nth = visit.counted[call.fingerprint]
-        if nth < len(equals) and equals[nth].added_in < visit.entry:
+    if entry.replay:
+        nth = entry.counted[call.fingerprint]
+        if nth < len(equals) and equals[nth].added_in < entry.number:
             return Match(equals[nth])
-    for name in (*visit.owed.get(call.fingerprint, ()), *state.scope.unfinished.get(call.fingerprint, ())):
+    for name in (*entry.owed.get(call.fingerprint, ()), *state.scope.unfinished.get(call.fingerprint, ())):
         step = state.steps[name]
-        if name not in busy and not _is_sibling(step, call, visit):
+        if name not in busy and not _is_sibling(step, call, entry):
             return Match(step)
     for name, step in state.scope.replaceable.get(call.fingerprint, {}).items():
-        if name not in busy and next_move(state, step).what == "alternative":
+        if name not in busy and next_action(state, step).what == "alternative":
             return Match(step)
-    return _from_earlier_entry(equals, visit, call)
+    return _from_earlier_entry(equals, entry, call)
 
 
 def _by_key(state: RunState, call: ToolCall, key: str) -> Step | None:
@@ -81,44 +81,44 @@ def _by_key(state: RunState, call: ToolCall, key: str) -> Step | None:
     return step
 
 
-def _by_call_id(state: RunState, visit: Visit, id: str, fingerprint: str) -> Step | None:
+def _by_call_id(state: RunState, entry: ScopeEntry, id: str, fingerprint: str) -> Step | None:
     """Returns the equal call that had this id. An id that names no turn may be used again, so it counts in order."""
     turn, bare = split_call_id(id)
     steps = state.scope.by_call_id.get(id, [])
-    if turn is None and id in visit.last_with_id:
-        steps = [step for step in steps if step.index >= visit.last_with_id[id]]
+    if turn is None and id in entry.last_with_id:
+        steps = [step for step in steps if step.index >= entry.last_with_id[id]]
     elif turn is not None:  # An earlier entry may have given the id without its turn.
         earlier = state.scope.by_call_id.get(bare, ())
-        steps = steps + [step for step in earlier if step.added_in < visit.entry and len(step.call_ids) == 1]
+        steps = steps + [step for step in earlier if step.added_in < entry.number and len(step.call_ids) == 1]
     equals = [step for step in steps if step.fingerprint == fingerprint]
-    unfinished = (step for step in equals if step.action.verdict is None and not (visit.replay or step.deferred))
+    unfinished = (step for step in equals if step.action.verdict is None and not (entry.replay or step.deferred))
     return next(unfinished, equals[0]) if equals else None
 
 
-def _worth_another_try(step: Step, visit: Visit) -> bool:
+def _worth_another_try(step: Step, entry: ScopeEntry) -> bool:
     """A framework that retries under one call id means it, if the call it just saw had no effect."""
-    return step.name in visit.told and (step.action.verdict == "failed" or step.rules.read_only)
+    return step.name in entry.told and (step.action.verdict == "failed" or step.rules.read_only)
 
 
-def _is_sibling(step: Step, call: ToolCall, visit: Visit) -> bool:
+def _is_sibling(step: Step, call: ToolCall, entry: ScopeEntry) -> bool:
     """An equal call, made beside this one under its own call id, that has not been attempted."""
     other_id = call.call_id is not None and bool(step.call_ids) and call.call_id not in step.call_ids
-    return other_id and step.added_in == visit.entry and step.action.verdict is None and not step.serial
+    return other_id and step.added_in == entry.number and step.action.verdict is None and not step.serial
 
 
-def _from_earlier_entry(equals: list[Step], visit: Visit, call: ToolCall) -> Match | None:
+def _from_earlier_entry(equals: list[Step], entry: ScopeEntry, call: ToolCall) -> Match | None:
     made: Step | None = None
     for step in equals:
-        if step.added_in >= visit.entry:
+        if step.added_in >= entry.number:
             break
         action = step.action
-        refused_meanwhile = action.refusal in ("rejected", "expired") and step.touched_in >= visit.entry - 1
-        if refused_meanwhile and step.name not in visit.told:
+        refused_meanwhile = action.refusal in ("rejected", "expired") and step.touched_in >= entry.number - 1
+        if refused_meanwhile and step.name not in entry.told:
             return Match(step)
-        made_just_now = step.touched_in >= visit.entry and step.name in visit.told
+        made_just_now = step.touched_in >= entry.number and step.name in entry.told
         if not made_just_now and (action.verdict == "succeeded" or (step.deferred and action.verdict is None)):
             made = step
-    if made is None or visit.replay is not None:
+    if made is None or entry.replay is not None:
         return None
     if call.rules.read_only and made.action.approver is None:  # two approved reads would ask in turn for ever
         return None

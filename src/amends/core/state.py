@@ -7,8 +7,8 @@ from typing import Literal
 from amends.core import events as ev
 from amends.core.attempts import Attempt
 from amends.core.call import CallState
-from amends.core.rules import Kind, Rules
 from amends.core.scope import ScopeState
+from amends.core.spec import Kind, StepSpec
 from amends.core.step import Step, new_step
 
 Phase = Literal["open", "waiting", "ended", "committed"]
@@ -34,7 +34,7 @@ class RunState:
         self.phase: Phase = "open" if self.is_scope else "committed"
         declared = enumerate((start.steps or {}).items())
         self.steps = {name: new_step(name, index, rules, name) for index, (name, rules) in declared}
-        self.tools: dict[str, Rules] = {}  # These are the latest rules of each tool that was added as a step.
+        self.tools: dict[str, StepSpec] = {}  # These are the latest rules of each tool that was added as a step.
         self.changed: list[Step] = []  # The scheduler has not looked at these yet.
         self.in_flight: dict[tuple[str, Kind], Attempt] = {}
         self.in_doubt: dict[str, Step] = {}  # The actions of these may or may not have happened.
@@ -186,7 +186,7 @@ class RunState:
                         self.changed.append(other)
             case ev.StepTurnedBack():
                 self.epoch, self.finished = self.epoch + 1, None
-            case ev.LookedUp(answer="found") | ev.GatesAdded() if self.stopped is not None:
+            case ev.LookedUp(answer="found") | ev.SpecTightened() if self.stopped is not None:
                 self.epoch += 1  # The step may now share a target with another.
             case ev.Resolved():
                 self.epoch += 1

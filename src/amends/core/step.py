@@ -9,7 +9,7 @@ from msgspec import Struct
 from amends.core import events as ev
 from amends.core.attempts import Attempt
 from amends.core.call import CallState
-from amends.core.rules import Choice, Kind, Rules
+from amends.core.spec import Choice, Kind, StepSpec
 
 
 def derive_key(*parts: object) -> str:
@@ -26,8 +26,8 @@ class Step(Struct, eq=False):
 
     name: str
     index: int
-    declared: Rules
-    rules: Rules
+    declared: StepSpec
+    rules: StepSpec
     action: CallState
     group: str  # `depends_on` knows it by this name: its own if it was declared, else its tool's.
     on_demand: bool = False  # A tool's caller makes it. Otherwise the scheduler does, in its turn.
@@ -180,7 +180,7 @@ class Step(Struct, eq=False):
                 call.rejoin()
             case ev.StepTurnedBack():
                 self.turned_back = True
-            case ev.GatesAdded():
+            case ev.SpecTightened():
                 self._adopt(event.rules)
         call.conclude(event.at)
         if doubts and doubts[0].state == "not_applied" and isinstance(event, ev.LookedUp | ev.Resolved):
@@ -233,7 +233,7 @@ class Step(Struct, eq=False):
         else:
             call.paused = True
 
-    def _adopt(self, declared: Rules) -> None:
+    def _adopt(self, declared: StepSpec) -> None:
         self.declared = declared
         self.rules = rules = declared.options[self.option]
         self.action.rules = rules.action
@@ -247,7 +247,7 @@ class Step(Struct, eq=False):
         message = "the approval expired" if event.verdict == "expired" else f"rejected by {event.by}"
         call.approval = call.approver = None
         if call.verdict is None:
-            call.refuse(event.verdict, ev.Fault(message=f"{message}: {event.note}" if event.note else message))
+            call.refuse(event.verdict, ev.ErrorInfo(message=f"{message}: {event.note}" if event.note else message))
 
     def _choose(self, event: ev.Chose) -> None:
         if event.choice != "alternative":
@@ -300,5 +300,5 @@ class Step(Struct, eq=False):
             self.void_compensation()
 
 
-def new_step(name: str, index: int, rules: Rules, group: str) -> Step:
+def new_step(name: str, index: int, rules: StepSpec, group: str) -> Step:
     return Step(name, index, rules, rules, CallState("action", rules.action), group)

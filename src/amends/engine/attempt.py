@@ -6,47 +6,47 @@ from functools import partial
 from amends.core import events as ev
 from amends.core.attempts import Attempt
 from amends.core.call import CallState
-from amends.core.rules import DEFAULT_SETTLE, REASK_AFTER, Kind, backoff
+from amends.core.spec import DEFAULT_SETTLE, REASK_AFTER, Kind, backoff
 from amends.core.step import Step
-from amends.engine.gates import Gates, Shut
-from amends.engine.hooks import ask, invocation
+from amends.engine.hooks import ask, request_for
+from amends.engine.preconditions import Preconditions, PreconditionUnmet
 from amends.engine.requests import Commit, Procedure, Reply
 from amends.engine.run import Run
 
 _WITHDRAWN = Reply("withdrawn", delay=0.0)
-_INTERRUPTED = ev.Fault(message="it was interrupted")
+_INTERRUPTED = ev.ErrorInfo(message="it was interrupted")
 _LONGEST_DELAY = DEFAULT_SETTLE / 2  # A call that begins more seconds than this after its intent gets a new deadline.
 _MOST_DOUBLINGS = 6  # The wait between lookups of a request that may still land grows to 8 s, so it parks no run.
 
 
 def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
     """Judges the preconditions, makes the intent durable, makes the call, and records how it ended."""
-    gates = Gates(run, step, call)
+    preconditions = Preconditions(run, step, call)
     try:
-        if checks := gates.until_approval + gates.after_approval:
-            yield from gates.judge(checks)
-    except Shut:
+        if checks := preconditions.until_approval + preconditions.after_approval:
+            yield from preconditions.judge(checks)
+    except PreconditionUnmet:
         return
     finally:
-        if gates.holds_target:
-            gates.release_target()  # The intent follows at once, and holds the target from there on.
+        if preconditions.holds_target:
+            preconditions.release_target()  # The intent follows at once, and holds the target from there on.
     assert run.worker is not None
     intent = ev.Intent(
         at=run.now,
         step=step.name,
         kind=call.kind,
         attempt=step.serial + 1,
-        key=gates.key,
+        key=preconditions.key,
         worker=run.worker,
         deadline=_deadline(run, call),
-        arguments=gates.new_arguments,
-        snapshot=gates.snapshot,
-        target=None if gates.target == step.target else gates.target,
-        cost=gates.cost,
+        arguments=preconditions.new_arguments,
+        snapshot=preconditions.snapshot,
+        target=None if preconditions.target == step.target else preconditions.target,
+        cost=preconditions.cost,
     )
     run.emit(intent)
     rebases = run.rebases
-    request = invocation(run, step, step.call(call.kind), "attempt")
+    request = request_for(run, step, step.call(call.kind), "attempt")
     request.late = record = partial(record_outcome, run, intent, step.rules.read_only)
     try:
         yield from run.commit()
@@ -128,7 +128,7 @@ def await_detached(run: Run, step: Step, kind: Kind, running: Attempt) -> Proced
     if running.deadline is None or run.now < running.deadline:
         yield from run.wait(running.deadline)
         return
-    error = ev.Fault(message="it timed out")
+    error = ev.ErrorInfo(message="it timed out")
     overdue = ev.Outcome(at=run.now, step=step.name, kind=kind, attempt=running.number, outcome="overdue", error=error)
     run.emit(overdue, fact=True)
 
@@ -139,7 +139,7 @@ def give_up_for_lost(run: Run, name: str, kind: Kind, dead: Container[str] = ())
     if step.rules.read_only:
         run.emit(ev.Outcome(at=run.now, step=name, attempt=lost.number, outcome="withdrawn", retry_at=run.now))
         return
-    delay = (yield from ask(run, step, invocation(run, step, step.call(kind), "backoff"))).delay
+    delay = (yield from ask(run, step, request_for(run, step, step.call(kind), "backoff"))).delay
     may_be_alive = lost.worker not in dead and lost.worker != run.worker
     ends_by = max(run.now, lost.deadline or 0.0) if may_be_alive else run.now
     retry_at = None if delay is None else max(run.now + delay, ends_by)
@@ -153,7 +153,7 @@ def give_up_for_lost(run: Run, name: str, kind: Kind, dead: Container[str] = ())
 def look_up(run: Run, step: Step, call: CallState) -> Procedure[None]:
     """Asks the service what became of an unknown call. "No trace" counts only once nothing can still land."""
     asked_at, lands_by = run.now, call.lands_by
-    request = invocation(run, step, call, "lookup")
+    request = request_for(run, step, call, "lookup")
     request.tries = sum(each.answer == "none" for each in call.lookups)
     reply = yield from ask(run, step, request)
     looked_up = partial(ev.LookedUp, at=run.now, step=step.name, kind=call.kind)

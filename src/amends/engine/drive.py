@@ -5,11 +5,10 @@ from contextlib import suppress
 from inspect import GEN_CREATED, getgeneratorstate
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda, Level
-from amends.core.moves import HELD, Move, event_without_call, next_move
-from amends.core.rules import DEFAULT_SETTLE, PATIENCE
-from amends.core.step import Step
-from amends.core.verdicts import (
+from amends.core.next_action import NOT_ITS_TURN, NextAction, event_without_call, next_action
+from amends.core.scheduler import Level, Scheduler
+from amends.core.spec import DEFAULT_SETTLE, PATIENCE
+from amends.core.status import (
     deadline_in_force,
     events_when_cut_off,
     follow_up,
@@ -17,8 +16,9 @@ from amends.core.verdicts import (
     unanswered_lookups,
     unnoticed,
 )
+from amends.core.step import Step
 from amends.engine.attempt import attempt, await_detached, give_up_for_lost, look_up
-from amends.engine.hooks import Stale, ask, invocation
+from amends.engine.hooks import Stale, ask, request_for
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn
 from amends.engine.run import Run
 
@@ -33,31 +33,33 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
         yield from _ask_lookups_again(run, before=float("inf"))
     while True:
         run.check()
-        step, move = _first_worth_waiting_for(run)
-        nothing_comes_first = move.what == "attempt" and run.state.deadline is None and run.state.phase == "committed"
-        if not nothing_comes_first and (event := follow_up(run.agenda, run.now)):
+        step, planned = _first_worth_waiting_for(run)
+        nothing_comes_first = (
+            planned.what == "attempt" and run.state.deadline is None and run.state.phase == "committed"
+        )
+        if not nothing_comes_first and (event := follow_up(run.scheduler, run.now)):
             run.emit(event)
             continue
-        if step is not None and (not move.at or _is_near(move, run.now, patience)):
-            if run.obstacle is not None and (reason := run.obstacle(step, move.kind)):
+        if step is not None and (not planned.at or _is_near(planned, run.now, patience)):
+            if run.incompatibility is not None and (reason := run.incompatibility(step, planned.kind)):
                 if not run.busy:
                     return (yield from block(run, reason))
                 yield from run.wait()
                 continue
             if not run.state.start.parallel:
-                yield from make_move(run, step, move)
+                yield from carry_out(run, step, planned)
                 continue
-            level = run.agenda.level(step.name)
+            level = run.scheduler.level(step.name)
             if len(run.busy) < MAX_PARALLEL and all(level <= other for other in run.busy.values()):
-                yield from _spawn(run, step.name, move, level)
+                yield from _spawn(run, step.name, planned, level)
                 continue
         if run.busy:
-            yield from run.wait(_future(deadline_in_force(run.agenda), run.now))
+            yield from run.wait(_future(deadline_in_force(run.scheduler), run.now))
             continue
         changes = run.changes
-        if run.agenda.timed or run.agenda.stuck:
+        if run.scheduler.parked or run.scheduler.stuck:
             yield from _ask_lookups_again(run, before=run.now)
-            for request in pending_approvals(run.agenda):
+            for request in pending_approvals(run.scheduler):
                 yield from ask_approver(run, request)
         if run.changes == changes:
             yield from notify(run)
@@ -69,65 +71,65 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
                 return
 
 
-def _first_worth_waiting_for(run: Run) -> tuple[Step | None, Move]:
+def _first_worth_waiting_for(run: Run) -> tuple[Step | None, NextAction]:
     """Returns the step to move next. A cancelled caller leaves a request that may still land to recovery."""
-    agenda, passed_over = run.agenda.current(), {**run.busy}
-    while (step := agenda.first(run.now, passed_over)) and (move := agenda.moving[step.name]).in_flight_until:
-        if not _outlasts_caller(run, move):
+    scheduler, passed_over = run.scheduler.advance_to(run.now), {**run.busy}
+    while (step := scheduler.first(passed_over)) and (planned := scheduler.ready[step.name]).in_flight_until:
+        if not _outlasts_caller(run, planned):
             break
-        passed_over[step.name] = agenda.level(step.name)
+        passed_over[step.name] = scheduler.level(step.name)
     if len(passed_over) > len(run.busy):
         for name in passed_over:
-            agenda.offer(name)
-    return step, move if step else HELD
+            scheduler.offer(name)
+    return step, planned if step else NOT_ITS_TURN
 
 
-def _outlasts_caller(run: Run, move: Move) -> bool:
-    return bool(move.in_flight_until) and move.at > max(run.now, run.caller_leaves_at)
+def _outlasts_caller(run: Run, planned: NextAction) -> bool:
+    return bool(planned.in_flight_until) and planned.at > max(run.now, run.caller_leaves_at)
 
 
-def _is_near(move: Move, now: float, patience: float) -> bool:
+def _is_near(planned: NextAction, now: float, patience: float) -> bool:
     """Whether a move is worth waiting for. With any patience, waiting for a request to land is."""
-    return move.at - (max(now, move.in_flight_until) if patience else now) <= patience
+    return planned.at - (max(now, planned.in_flight_until) if patience else now) <= patience
 
 
-def make_move(run: Run, step: Step, move: Move) -> Procedure[None]:
-    call = step.call(move.kind)
+def carry_out(run: Run, step: Step, planned: NextAction) -> Procedure[None]:
+    call = step.call(planned.kind)
     try:
-        if move.at > run.now and move.what != "approval":
-            deadline = _future(deadline_in_force(run.agenda), run.now) if run.state.deadline else None
-            yield from run.wait(min(move.at, deadline or move.at))
-        elif move.what == "attempt":
+        if planned.at > run.now and planned.what != "approval":
+            deadline = _future(deadline_in_force(run.scheduler), run.now) if run.state.deadline else None
+            yield from run.wait(min(planned.at, deadline or planned.at))
+        elif planned.what == "attempt":
             yield from attempt(run, step, call)
-            if run.settings.has_approver and (request := step.call(move.kind).approval):
+            if run.settings.has_approver and (request := step.call(planned.kind).approval):
                 yield from ask_approver(run, request)
-        elif move.what == "lookup":
+        elif planned.what == "lookup":
             yield from look_up(run, step, call)
-        elif move.what == "choose":
-            reply = yield from ask(run, step, invocation(run, step, call, "on_failure"))
+        elif planned.what == "choose":
+            reply = yield from ask(run, step, request_for(run, step, call, "on_failure"))
             run.emit(ev.Chose(at=run.now, step=step.name, choice=reply.value or "ask"))  # a broken hook asks a person
-        elif event := event_without_call(step, move, run.now):
+        elif event := event_without_call(step, planned, run.now):
             run.emit(event)
-        elif call.running is None or (step.name, move.kind) not in run.detached:
-            yield from give_up_for_lost(run, step.name, move.kind)
-        elif move.what == "running":
-            yield from await_detached(run, step, move.kind, call.running)
+        elif call.running is None or (step.name, planned.kind) not in run.detached:
+            yield from give_up_for_lost(run, step.name, planned.kind)
+        elif planned.what == "running":
+            yield from await_detached(run, step, planned.kind, call.running)
         elif run.now < (settled_at := call.running.ended + call.rules.settle):
             yield from run.wait(settled_at)
         else:
-            run.emit(ev.StoppedWaiting(at=run.now, step=step.name, kind=move.kind))
+            run.emit(ev.StoppedWaiting(at=run.now, step=step.name, kind=planned.kind))
     except Stale:
         return
 
 
-def can_move_soon(move: Move, now: float) -> bool:
-    if move.what == "approval":
-        return move.at <= now
-    return move.what not in ("done", "held", "paused", "stuck") and _is_near(move, now, PATIENCE)
+def is_due_soon(planned: NextAction, now: float) -> bool:
+    if planned.what == "approval":
+        return planned.at <= now
+    return planned.what not in ("done", "not_its_turn", "paused", "stuck") and _is_near(planned, now, PATIENCE)
 
 
-def _spawn(run: Run, name: str, move: Move, level: Level) -> Procedure[None]:
-    beside = _work_beside(run, name, move, run.rebases)
+def _spawn(run: Run, name: str, planned: NextAction, level: Level) -> Procedure[None]:
+    beside = _work_beside(run, name, planned, run.rebases)
     try:
         run.busy[name] = level
         yield Spawn(beside)
@@ -135,23 +137,26 @@ def _spawn(run: Run, name: str, move: Move, level: Level) -> Procedure[None]:
         if getgeneratorstate(beside) == GEN_CREATED:  # nothing else would ever free the step
             beside.close()
             run.busy.pop(name, None)
-            run.agenda.current().offer(name)
+            run.scheduler.current().offer(name)
         raise
 
 
-def _work_beside(run: Run, name: str, first: Move, rebases: int) -> Procedure[None]:
+def _work_beside(run: Run, name: str, first: NextAction, rebases: int) -> Procedure[None]:
     """Moves one step beside the others. A rebase can take back what gave the step its turn, so it ends this."""
     try:
-        while can_move_soon(move := next_move(run.state, run.state.steps[name]), run.now) and move.kind == first.kind:
+        while (
+            is_due_soon(planned := next_action(run.state, run.state.steps[name]), run.now)
+            and planned.kind == first.kind
+        ):
             run.check()
-            if run.rebases != rebases or name not in run.agenda.current().moving or _outlasts_caller(run, move):
+            if run.rebases != rebases or name not in run.scheduler.current().ready or _outlasts_caller(run, planned):
                 break
-            yield from make_move(run, run.state.steps[name], move)
+            yield from carry_out(run, run.state.steps[name], planned)
     except BaseException as error:
         run.stop(error)
     finally:
         del run.busy[name]
-        run.agenda.current().offer(name)
+        run.scheduler.current().offer(name)
         run.touch()
 
 
@@ -161,16 +166,16 @@ def _future(time: float | None, now: float) -> float | None:
 
 def _ask_lookups_again(run: Run, before: float) -> Procedure[None]:
     with suppress(Stale):
-        for step, move in unanswered_lookups(run.agenda):
-            if move.at <= before:
-                yield from look_up(run, step, step.call(move.kind))
+        for step, planned in unanswered_lookups(run.scheduler):
+            if planned.at <= before:
+                yield from look_up(run, step, step.call(planned.kind))
 
 
 def ask_approver(run: Run, request: ev.ApprovalRequested) -> Procedure[None]:
     def pending() -> bool:
-        move = next_move(run.state, run.state.steps[request.step])
+        planned = next_action(run.state, run.state.steps[request.step])
         call = run.state.steps[request.step].call(request.kind)
-        return move.what == "approval" and call.approval == request and run.now < request.expires_at
+        return planned.what == "approval" and call.approval == request and run.now < request.expires_at
 
     if not run.settings.has_approver or request.id in run.asked:
         return
@@ -194,11 +199,11 @@ def ask_approver(run: Run, request: ev.ApprovalRequested) -> Procedure[None]:
 
 def notify(run: Run) -> Procedure[None]:
     """Tells `on_attention` first and records that afterwards, so a crash can only repeat the telling."""
-    if not run.settings.has_on_attention or set(unnoticed(run.agenda)) <= run.asked_for_attention:
+    if not run.settings.has_on_attention or set(unnoticed(run.scheduler)) <= run.asked_for_attention:
         return
     yield from run.commit()
     run.check()
-    if needs := unnoticed(run.agenda):
+    if needs := unnoticed(run.scheduler):
         run.asked_for_attention.update(needs)
         reply: Reply = yield Invoke("on_attention")
         if reply.ending == "succeeded":
@@ -230,11 +235,11 @@ def cut_off(run: Run, reason: str) -> None:
         run.emit(event, fact=True)
 
 
-def decide(run: Run, decision: Callable[[Agenda, float], list[ev.Event]]) -> Procedure[None]:
+def decide(run: Run, decision: Callable[[Scheduler, float], list[ev.Event]]) -> Procedure[None]:
     """Records a person's decision and what follows from it without a call. Whoever writes first wins."""
     while True:
         rebases = run.rebases
-        for event in decision(run.agenda, run.now):
+        for event in decision(run.scheduler, run.now):
             run.emit(event)
         run.emit_follow_ups()
         yield from run.commit()

@@ -15,7 +15,7 @@ class Stale(Exception):
     """The step or its run changed while a hook ran, so the move must be chosen again."""
 
 
-def invocation(run: Run, step: Step, call: CallState, hook: Hook, subject: Any = None, key: str = "") -> Invoke:
+def request_for(run: Run, step: Step, call: CallState, hook: Hook, subject: Any = None, key: str = "") -> Invoke:
     action, stopped = step.action, run.state.stopped
     error = call.error or action.error
     if error is None and stopped is not None and stopped.cause is not None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from amends.core.events import Ending, Fault
-from amends.core.rules import Kind
+from amends.core.events import Ending, ErrorInfo
+from amends.core.spec import Kind
 
 Hook = Literal[
     "attempt", "backoff", "arguments", "idempotency_key", "cost", "approval", "snapshot", "reread", "check", "lookup",
@@ -47,7 +47,7 @@ class Reply:
     unstored: str | None = None
     external_id: str | None = None
     after: dict[str, Any] | None = None  # what the snapshot hook read once the call had succeeded
-    error: Fault | None = None
+    error: ErrorInfo | None = None
     delay: float | None = None  # before the next try; None if there is to be none
     time_left: float | None = None  # This much of its timeout was unused. Only a driver that queues calls gives it.
     live: Any = None
@@ -70,7 +70,7 @@ class Invoke:
     arguments: dict[str, Any] | None = None
     result: Any = None
     snapshot: Any = None
-    error: Fault | None = None
+    error: ErrorInfo | None = None
     forced: bool = False
     subject: Any = None  # whatever else this hook is about
     late: Callable[[Reply], None] | None = None  # Only an attempt has this, and `Run.deliver` calls it.

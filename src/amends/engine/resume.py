@@ -4,7 +4,7 @@ from collections.abc import Container
 from contextlib import suppress
 
 from amends.core import events as ev
-from amends.core.rules import PATIENCE
+from amends.core.spec import PATIENCE
 from amends.engine.attempt import give_up_for_lost
 from amends.engine.drive import cut_off, drive, unblock
 from amends.engine.hooks import Stale
@@ -24,7 +24,7 @@ def resume(
     run: Run, dead: Container[str] = (), *, for_caller: bool, patience: float = PATIENCE, ask_again: bool = False
 ) -> Procedure[None]:
     """Takes a run over and drives it. Only a caller resumes paused steps, and it always has lookups asked again."""
-    if for_caller and run.agenda.current().paused:
+    if for_caller and run.scheduler.current().paused:
         run.emit(ev.Entered(at=run.now), fact=True)
     yield from take_over(run, dead)
     if run.state.phase == "open":

@@ -22,11 +22,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda, Level
-from amends.core.rules import Kind
+from amends.core.scheduler import Level, Scheduler
+from amends.core.spec import Kind
 from amends.core.state import RunState, fold
+from amends.core.status import follow_up
 from amends.core.step import Step
-from amends.core.verdicts import follow_up
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Wait
 
 _COMMIT = Commit()
@@ -51,13 +51,13 @@ class Run:
     rebases = 0
     changes = 0
     caller_leaves_at = float("inf")  # A cancelled caller waits for no request to land after this time.
-    obstacle: Callable[[Step, Kind], str | None] | None = None  # It says why this process cannot make a call.
+    incompatibility: Callable[[Step, Kind], str | None] | None = None  # It says why this process cannot make a call.
     remembered: Container[str] = ()  # steps whose unstorable result is still in memory
 
     def __init__(self, state: RunState, settings: Settings, now: float, worker: str | None = None) -> None:
         self.id = state.id
         self.state = state
-        self.agenda = Agenda(state)
+        self.scheduler = Scheduler(state)
         self.settings = settings
         self.now = now
         self.worker = worker
@@ -87,7 +87,7 @@ class Run:
         self.touch()
 
     def emit_follow_ups(self) -> None:
-        while event := follow_up(self.agenda, self.now):
+        while event := follow_up(self.scheduler.advance_to(self.now), self.now):
             self.emit(event)
 
     def detach(self, request: Invoke) -> None:
@@ -129,7 +129,7 @@ class Run:
         self.pending = [event for event in self.pending if holds(event)]
         self._facts = {id(event) for event in self.pending}
         self.state = fold(self.id, [*durable, *self.pending])
-        self.agenda = Agenda(self.state)
+        self.scheduler = Scheduler(self.state)
         self.rebases += 1
         self.touch()
 

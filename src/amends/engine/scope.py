@@ -4,16 +4,16 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 
 from amends.core import events as ev
-from amends.core.matching import Match, ToolCall, Visit, match
-from amends.core.moves import Move, next_move
-from amends.core.rules import MAX_STEPS
+from amends.core.matching import Match, ScopeEntry, ToolCall, match
+from amends.core.next_action import NextAction, next_action
 from amends.core.scope import names_same_call
+from amends.core.spec import MAX_STEPS
 from amends.core.state import RunState
+from amends.core.status import exit_events, past_deadline
 from amends.core.step import Step
-from amends.core.verdicts import exit_events, past_deadline
-from amends.engine.drive import ask_approver, can_move_soon, drive, make_move, notify
-from amends.engine.gates import Gates, Shut
+from amends.engine.drive import ask_approver, carry_out, drive, is_due_soon, notify
 from amends.engine.hooks import Stale
+from amends.engine.preconditions import Preconditions, PreconditionUnmet
 from amends.engine.requests import Commit, Hook, Invoke, Procedure, Reply
 from amends.engine.resume import take_over
 from amends.engine.run import Run
@@ -28,26 +28,26 @@ def begin(run: Run) -> Procedure[None]:
 def come_back(run: Run, dead: Container[str], deadline: float | None) -> Procedure[None]:
     """Enters a scope again, unless it has waited past its deadline."""
     yield from take_over(run, dead)
-    if run.state.phase == "waiting" and (ending := past_deadline(run.agenda, run.now)):
+    if run.state.phase == "waiting" and (ending := past_deadline(run.scheduler, run.now)):
         run.emit(ending, fact=True)
     run.emit(ev.Entered(at=run.now, deadline=deadline), fact=True)
     yield from begin(run)
 
 
-def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], None]) -> Procedure[Match]:
+def call_tool(run: Run, entry: ScopeEntry, call: ToolCall, matched: Callable[[Step], None]) -> Procedure[Match]:
     """Takes one call as far as it can go now. Whatever became of it is durable on return."""
-    if visit.over:
+    if entry.over:
         raise _closed(call, f"the scope of run {run.id!r} has ended")
-    visit.calls += 1
+    entry.calls += 1
     owed: str | None = None
     try:
-        found = yield from _find_or_add(run, visit, call)
+        found = yield from _find_or_add(run, entry, call)
         name, works = found.step.name, not (found.ambiguous or found.step.deferred or run.released)
         if not found.ambiguous:
             matched(found.step)
             if call.call_id is not None and not call.proposal:
-                visit.last_with_id[call.call_id] = found.step.index
-            if visit.take_up(call.fingerprint, name) or (works and _needs_work(run, name)):
+                entry.last_with_id[call.call_id] = found.step.index
+            if entry.take_up(call.fingerprint, name) or (works and _needs_work(run, name)):
                 owed = name
         while True:  # a decision or a late outcome can arrive during any commit, and leave more to do or to store
             if works and name not in run.busy and _needs_work(run, name):
@@ -56,19 +56,19 @@ def call_tool(run: Run, visit: Visit, call: ToolCall, matched: Callable[[Step], 
             yield from run.commit()
             run.check()
             step = run.state.steps[name]
-            if step.revision == seen and (call.proposal or not works or name in run.busy or not _has_move(run, name)):
+            if step.revision == seen and (call.proposal or not works or name in run.busy or not _can_act(run, name)):
                 break
         if not (found.ambiguous or call.proposal):
-            visit.counted[call.fingerprint] += 1
+            entry.counted[call.fingerprint] += 1
             if step.action.verdict is not None:
-                visit.told.add(name)
-                visit.take_up(call.fingerprint, name)
+                entry.told.add(name)
+                entry.take_up(call.fingerprint, name)
                 owed = None
         return Match(step, found.ambiguous)
     finally:
         if owed is not None:
-            visit.owed.setdefault(call.fingerprint, {})[owed] = None
-        visit.calls -= 1
+            entry.owed.setdefault(call.fingerprint, {})[owed] = None
+        entry.calls -= 1
         run.touch()
 
 
@@ -95,17 +95,17 @@ def _describe(call: ToolCall, hook: Hook) -> Procedure[str]:
     return str(reply.value)
 
 
-def _find_or_add(run: Run, visit: Visit, call: ToolCall) -> Procedure[Match]:
+def _find_or_add(run: Run, entry: ScopeEntry, call: ToolCall) -> Procedure[Match]:
     tool = call.rules.tool
     run.check()
     key = (yield from _describe(call, "idempotency_key")) if "idempotency_key" in call.rules.action.hooks else None
     target = None if call.rules.read_only else (yield from _describe(call, "target"))
-    while (found := match(run.state, visit, call, key, run.busy)) and found.step.name in run.busy:
+    while (found := match(run.state, entry, call, key, run.busy)) and found.step.name in run.busy:
         yield from run.wait()
     state = run.state
     reason = closed_because(run)
     if reason and (found is None or found.ambiguous or state.stopped):
-        if state.phase == "open" and (ending := past_deadline(run.agenda, run.now)):
+        if state.phase == "open" and (ending := past_deadline(run.scheduler, run.now)):
             run.emit(ending, fact=True)
         raise _closed(call, f"run {run.id!r} {reason}")
     if found is not None:
@@ -145,17 +145,17 @@ def _work_on(run: Run, call: ToolCall, name: str) -> Procedure[None]:
             yield from run.commit(Commit(verify=True))  # a person may have answered from elsewhere
             if action.approval is not None:
                 yield from ask_approver(run, action.approval)
-        while can_move_soon(move := _move_of(run, name), run.now) and move.kind == "action":
+        while is_due_soon(planned := _next_action_of(run, name), run.now) and planned.kind == "action":
             run.check()
             step = run.state.steps[name]
-            if move.what == "attempt" and step.rules.pivot and _others_in_flight(run, step):
+            if planned.what == "attempt" and step.rules.pivot and _others_in_flight(run, step):
                 yield from run.wait()
-            elif move.what == "attempt" and call.proposal:
+            elif planned.what == "attempt" and call.proposal:
                 if (yield from _propose(run, step)):
                     break
             else:
-                yield from make_move(run, step, move)
-        if move.what in ("approval", "stuck"):
+                yield from carry_out(run, step, planned)
+        if planned.what in ("approval", "stuck"):
             yield from notify(run)
     except BaseException:
         action = run.state.steps[name].action if name in run.state.steps else action
@@ -166,25 +166,25 @@ def _work_on(run: Run, call: ToolCall, name: str) -> Procedure[None]:
         del run.busy[name]
 
 
-def _move_of(run: Run, name: str) -> Move:
+def _next_action_of(run: Run, name: str) -> NextAction:
     run.check()
-    return next_move(run.state, run.state.steps[name])
+    return next_action(run.state, run.state.steps[name])
 
 
 def _needs_work(run: Run, name: str) -> bool:
-    return run.state.steps[name].action.verdict is None or _has_move(run, name)
+    return run.state.steps[name].action.verdict is None or _can_act(run, name)
 
 
-def _has_move(run: Run, name: str) -> bool:
-    move = _move_of(run, name)
-    return move.kind == "action" and can_move_soon(move, run.now)
+def _can_act(run: Run, name: str) -> bool:
+    planned = _next_action_of(run, name)
+    return planned.kind == "action" and is_due_soon(planned, run.now)
 
 
 def _propose(run: Run, step: Step) -> Procedure[bool]:
     """True if the call could be made now, with no approval or with the one that it has."""
-    with suppress(Shut, Stale):
-        gates = Gates(run, step, step.action)
-        yield from gates.judge(gates.until_approval)
+    with suppress(PreconditionUnmet, Stale):
+        preconditions = Preconditions(run, step, step.action)
+        yield from preconditions.judge(preconditions.until_approval)
         return True
     if step.action.approval is not None:
         yield from ask_approver(run, step.action.approval)
@@ -200,28 +200,28 @@ def _others_in_flight(run: Run, pivot: Step) -> bool:
 def refusals(state: RunState, now: float, call_id: str, reason: str) -> list[ev.Event]:
     """For a call that paused or needed approval, and that its framework will never make again."""
     return [
-        ev.Refused(at=now, step=step.name, reason="rejected", error=ev.Fault(message=reason))
+        ev.Refused(at=now, step=step.name, reason="rejected", error=ev.ErrorInfo(message=reason))
         for step in state.scope.unfinished_calls()
         if any(names_same_call(call_id, id) for id in step.call_ids)
         and (step.action.paused or (step.action.approval and not step.action.attempts))
     ]
 
 
-def await_calls(run: Run, visit: Visit) -> Procedure[None]:
-    visit.over = True
-    while visit.calls:
+def await_calls(run: Run, entry: ScopeEntry) -> Procedure[None]:
+    entry.over = True
+    while entry.calls:
         yield from run.wait()
 
 
-def leave(run: Run, visit: Visit, error: str | None) -> Procedure[None]:
-    yield from await_calls(run, visit)
+def leave(run: Run, entry: ScopeEntry, error: str | None) -> Procedure[None]:
+    yield from await_calls(run, entry)
     run.check()
     if run.state.phase == "open":
         ttl = run.settings.approval_ttl
         if run.state.scope.unfinished:
             yield from run.commit(Commit(verify=True))  # an approval may have been refused from elsewhere
             run.check()
-        for event in exit_events(run.state, run.now, ttl, suspended=visit.suspended, error=error):
+        for event in exit_events(run.state, run.now, ttl, suspended=entry.suspended, error=error):
             run.emit(event, fact=True)
     if not run.released:
         yield from drive(run)

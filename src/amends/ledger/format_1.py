@@ -29,6 +29,8 @@ def upgrade(fields: dict[str, Any], earlier: Sequence[ev.Event]) -> ev.Event:
             _upgrade_outcome(fields)
         case "refused":
             _upgrade_refusal(fields)
+        case "gates_added":
+            fields["type"] = "spec_tightened"
         case "noticed":
             fields["needs"] = [_with_attempt(need, earlier) for need in fields["needs"]]
     event: ev.Event = convert(fields, ev.AnyEvent)

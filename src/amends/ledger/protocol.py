@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from amends.core.verdicts import FINAL
+from amends.core.status import FINAL
 
 PRUNED = "pruned"
 

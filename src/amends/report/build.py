@@ -11,15 +11,15 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
-from amends.core.agenda import Agenda
 from amends.core.decisions import has_correctable_result, why_no_undo
-from amends.core.moves import Move
-from amends.core.rules import Rules
-from amends.core.standing import Standing, action_status, compensation_in_play, compensation_status, standing
+from amends.core.next_action import NextAction
+from amends.core.scheduler import Scheduler
+from amends.core.spec import StepSpec
 from amends.core.state import RunState
+from amends.core.status import FINAL, due, problems, status
 from amends.core.step import Step
+from amends.core.step_status import Standing, action_status, compensation_in_play, compensation_status, standing
 from amends.core.values import plain
-from amends.core.verdicts import FINAL, due, problems, status
 from amends.report.model import Report, StepReport, Todo
 from amends.report.todo import todos
 
@@ -29,7 +29,7 @@ class _Described(NamedTuple):
 
     labels: dict[str, Any]  # These fields need no conversion.
     details: dict[str, Any]
-    rules: Rules
+    rules: StepSpec
     standing: Standing | None
 
 
@@ -40,12 +40,12 @@ class _Steps:
         self.described: dict[str, _Described] = {}
         self.lists: dict[str, list[str]] = {}
 
-    def update(self, agenda: Agenda, names: Iterable[str]) -> Self:
-        state, described = agenda.state, self.described
+    def update(self, scheduler: Scheduler, names: Iterable[str]) -> Self:
+        state, described = scheduler.state, self.described
         for step in sorted((state.steps[name] for name in names), key=attrgetter("index")):
             name = step.name
             was = described[name].standing if name in described else None
-            now = described[name] = _describe(state, step, agenda.moves[name], waits=name in agenda.timed)
+            now = described[name] = _describe(state, step, scheduler.next_actions[name], waits=name in scheduler.parked)
             if was and was != now.standing:
                 self.lists[was].remove(name)
             if now.standing and was != now.standing:
@@ -53,35 +53,39 @@ class _Steps:
         return self
 
 
-def final_report(agenda: Agenda, now: float, ledger: str | None) -> Report:
+def final_report(scheduler: Scheduler, now: float, ledger: str | None) -> Report:
     """Returns the report of a state that will take no more events, so that all of it can wait to be read."""
 
     def build() -> Report:  # It changes nothing that is shared, since any thread may be the first to read.
-        return _snapshot(agenda, _Steps().update(agenda, agenda.state.steps), now, ledger, None)()
+        return _snapshot(scheduler, _Steps().update(scheduler, scheduler.state.steps), now, ledger, None)()
 
-    return Report._lazily(build, {"run_id": agenda.state.id, "status": status(agenda)})
-
-
-def build_report(agenda: Agenda, now: float, ledger: str | None = None, obstacle: str | None = None) -> Report:
-    """`ledger` goes into the commands. An `obstacle` is why this process cannot move the run."""
-    return snapshot(agenda, now, ledger, obstacle)()
+    return Report._lazily(build, {"run_id": scheduler.state.id, "status": status(scheduler)})
 
 
-def snapshot(agenda: Agenda, now: float, ledger: str | None, obstacle: str | None = None) -> Callable[[], Report]:
+def build_report(
+    scheduler: Scheduler, now: float, ledger: str | None = None, incompatibility: str | None = None
+) -> Report:
+    """`ledger` goes into the commands. An `incompatibility` is why this process cannot move the run."""
+    return snapshot(scheduler, now, ledger, incompatibility)()
+
+
+def snapshot(
+    scheduler: Scheduler, now: float, ledger: str | None, incompatibility: str | None = None
+) -> Callable[[], Report]:
     """Returns a function that makes reports of the run as it is now."""
-    agenda.reported = (agenda.reported or _Steps()).update(agenda, agenda.current().unreported)
-    agenda.unreported.clear()
-    return _snapshot(agenda, agenda.reported, now, ledger, obstacle)
+    scheduler.reported = (scheduler.reported or _Steps()).update(scheduler, scheduler.current().unreported)
+    scheduler.unreported.clear()
+    return _snapshot(scheduler, scheduler.reported, now, ledger, incompatibility)
 
 
 def _snapshot(
-    agenda: Agenda, kept: _Steps, now: float, ledger: str | None, obstacle: str | None
+    scheduler: Scheduler, kept: _Steps, now: float, ledger: str | None, incompatibility: str | None
 ) -> Callable[[], Report]:
-    state, reached = agenda.state, status(agenda)
-    described, may_correct, unfinished = kept.described.copy(), bool(problems(agenda)), reached not in FINAL
-    todo = todos(agenda, now, ledger, lambda name: described[name].rules) if unfinished else list
-    obstacle = obstacle or (state.blocked.reason if state.blocked else None)
-    due_at = due(agenda) if unfinished else None
+    state, reached = scheduler.state, status(scheduler)
+    described, may_correct, unfinished = kept.described.copy(), bool(problems(scheduler)), reached not in FINAL
+    todo = todos(scheduler, now, ledger, lambda name: described[name].rules) if unfinished else list
+    incompatibility = incompatibility or (state.blocked.reason if state.blocked else None)
+    due_at = due(scheduler) if unfinished else None
     fields: dict[str, Any] = {
         "run_id": state.id,
         "saga": state.start.saga,
@@ -104,7 +108,7 @@ def _snapshot(
             name: StepReport._lazily(partial(_step_report, each, may_correct), each.labels.copy())
             for name, each in described.items()
         }
-        first = [Todo(reason="definition", text=obstacle)] if obstacle else []
+        first = [Todo(reason="definition", text=incompatibility)] if incompatibility else []
         return outline.model_copy(update={"steps": steps, "todo": [*first, *todo()]})
 
     def report() -> Report:
@@ -117,13 +121,13 @@ def _snapshot(
     return report
 
 
-def _describe(state: RunState, step: Step, move: Move, waits: bool) -> _Described:
+def _describe(state: RunState, step: Step, planned: NextAction, waits: bool) -> _Described:
     action, undoing = step.action, compensation_in_play(state, step)
     labels: dict[str, Any] = {
         "name": step.name,
         "tool": step.rules.tool,
         "compensability": step.rules.compensability,
-        "status": action_status(step, move, waits),
+        "status": action_status(step, planned, waits),
     }
     details: dict[str, Any] = {
         "arguments": step.arguments,

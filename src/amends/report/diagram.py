@@ -6,7 +6,7 @@ from typing import Protocol
 
 from amends.core import events as ev
 from amends.core.order import Edge, forward_edges
-from amends.core.rules import Compensability, Rules
+from amends.core.spec import Compensability, StepSpec
 from amends.core.state import RunState
 from amends.report.model import Entry, Report
 from amends.report.text import printable
@@ -26,7 +26,7 @@ class DeclaredSaga(Protocol):
     parallel: bool
 
     @property
-    def rules(self) -> dict[str, Rules]: ...
+    def rules(self) -> dict[str, StepSpec]: ...
 
 
 def saga_diagram(saga: DeclaredSaga) -> str:
@@ -61,7 +61,7 @@ def run_diagram(report: Report, history: Sequence[Entry]) -> str:
     return _chart(lines, list(report.steps), list(edges))
 
 
-def _traits(rules: Rules) -> Iterator[str]:
+def _traits(rules: StepSpec) -> Iterator[str]:
     if rules.compensability is Compensability.IRREVERSIBLE:
         yield "cannot be undone"
     elif rules.read_only:

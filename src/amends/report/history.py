@@ -17,7 +17,7 @@ _ENDINGS = {
 _WORDS: dict[type, str] = {
     ev.Rejoined: "taken up again",
     ev.CallerLeft: "its caller was cancelled",
-    ev.GatesAdded: "its definition became stricter",
+    ev.SpecTightened: "its definition became stricter",
     ev.Delayed: "begun late",
     ev.OwnerLost: "may or may not have happened (its process stopped before the outcome was recorded)",
     ev.StoppedWaiting: "no longer waited for (it is still running)",

@@ -11,9 +11,9 @@ from msgspec import convert, to_builtins
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from amends.core.events import AnyEvent, Change, Event
-from amends.core.rules import Compensability, Kind
-from amends.core.standing import CompensationStatus, StepStatus
-from amends.core.verdicts import Status
+from amends.core.spec import Compensability, Kind
+from amends.core.status import Status
+from amends.core.step_status import CompensationStatus, StepStatus
 from amends.report.lazy import LazyModel
 from amends.report.text import abridged, printable, shown, when
 

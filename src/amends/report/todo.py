@@ -11,16 +11,16 @@ from typing import Any
 from msgspec.structs import asdict
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda
 from amends.core.attempts import Attempt
 from amends.core.call import CallState
 from amends.core.decisions import fitting, why_no_undo
-from amends.core.moves import Move
-from amends.core.rules import Compensability, Rules
+from amends.core.next_action import NextAction
+from amends.core.scheduler import Scheduler
+from amends.core.spec import Compensability, StepSpec
 from amends.core.state import RunState
+from amends.core.status import due, problems
 from amends.core.step import Step
 from amends.core.values import plain
-from amends.core.verdicts import due, problems
 from amends.report.model import Approval, Todo
 from amends.report.text import when
 
@@ -45,7 +45,7 @@ def approval_of(state: RunState, request: ev.ApprovalRequested) -> Approval:
     return _approval(state.id, state.start.context, request, state.steps[request.step].rules)
 
 
-def _approval(run_id: str, context: Any, request: ev.ApprovalRequested, rules: Rules) -> Approval:
+def _approval(run_id: str, context: Any, request: ev.ApprovalRequested, rules: StepSpec) -> Approval:
     return Approval.model_validate(
         {
             **asdict(request),
@@ -58,16 +58,18 @@ def _approval(run_id: str, context: Any, request: ev.ApprovalRequested, rules: R
     )
 
 
-def todos(agenda: Agenda, now: float, ledger: str | None, rules_of: Callable[[str], Rules]) -> Callable[[], list[Todo]]:
+def todos(
+    scheduler: Scheduler, now: float, ledger: str | None, rules_of: Callable[[str], StepSpec]
+) -> Callable[[], list[Todo]]:
     """Returns a function that lists what there is to do now, however the run has changed by the time it is called."""
-    state = agenda.current().state
-    run_id, context, requests = state.id, state.start.context, list(agenda.approvals.values())
+    state = scheduler.current().state
+    run_id, context, requests = state.id, state.start.context, list(scheduler.approvals.values())
     stuck = []
-    for name, move in problems(agenda).items():
-        commands = {str(choice): command(ledger, "resolve", run_id, name, choice) for choice in fitting(state, move)}
-        text = _problem_text(state, state.steps[name], move)
-        stuck.append(Todo(step=name, reason=str(move.problem), text=text, commands=commands))
-    overdue, ways_on = list(_overdue(state, now)), [] if stuck else list(_ways_on(agenda, ledger))
+    for name, planned in problems(scheduler).items():
+        commands = {str(choice): command(ledger, "resolve", run_id, name, choice) for choice in fitting(state, planned)}
+        text = _problem_text(state, state.steps[name], planned)
+        stuck.append(Todo(step=name, reason=str(planned.problem), text=text, commands=commands))
+    overdue, ways_on = list(_overdue(state, now)), [] if stuck else list(_ways_on(scheduler, ledger))
 
     def to_approve(request: ev.ApprovalRequested) -> Todo:
         approval = _approval(run_id, context, request, rules_of(request.step))
@@ -89,12 +91,12 @@ def todos(agenda: Agenda, now: float, ledger: str | None, rules_of: Callable[[st
     return listed
 
 
-def _problem_text(state: RunState, step: Step, move: Move) -> str:
-    name, call = step.name, step.call(move.kind)
+def _problem_text(state: RunState, step: Step, planned: NextAction) -> str:
+    name, call = step.name, step.call(planned.kind)
     cause = " ".join(call.error.message[:300].split()) if call.error else "no error was recorded"
     undoing = "correcting" if step.rules.corrects else "undoing"
     correct = _ways_to_correct(state, step)
-    match move.problem:
+    match planned.problem:
         case "unknown":
             result = "" if step.rules.returns_nothing else " If it did, add --result with its result as JSON."
             hint = "Its lookup gave no answer" if "lookup" in call.rules.hooks else _ways_to_settle(call)
@@ -115,7 +117,7 @@ def _problem_text(state: RunState, step: Step, move: Move) -> str:
         case "blocked":
             return f"{name} still stands: {cause}. Go ahead anyway, settle it by hand, or leave it."
         case "surplus":
-            what = name if move.kind == "action" else f"{undoing} {name}"
+            what = name if planned.kind == "action" else f"{undoing} {name}"
             how = "twice, or after a call that should have followed it" if _was_overtaken(call) else "twice"
             return f"A late outcome shows that {what} may have taken effect {how}. Check, and remove any extra by hand."
     assert call.running is not None
@@ -160,15 +162,15 @@ def _overdue(state: RunState, now: float) -> Iterator[Todo]:
             yield Todo(step=name, reason="running", text=_still_running(name, attempt))
 
 
-def _ways_on(agenda: Agenda, ledger: str | None) -> Iterator[Todo]:
+def _ways_on(scheduler: Scheduler, ledger: str | None) -> Iterator[Todo]:
     """For a run that waits, though for no decision."""
-    state = agenda.state
+    state = scheduler.state
     undo = {} if why_no_undo(state) else {"undo": command(ledger, "undo", state.id)}
-    if state.phase == "open" or agenda.moving:
+    if state.phase == "open" or scheduler.ready:
         return
-    if state.phase == "waiting" or agenda.paused:
+    if state.phase == "waiting" or scheduler.paused:
         way = "Enter its scope" if state.is_scope else "Run it"
         yield Todo(reason="caller", text=f"{way} again under the same id to go on.", commands=undo)
-    elif (time := due(agenda)) is not None:
+    elif (time := due(scheduler)) is not None:
         moment = when(datetime.fromtimestamp(max(time, state.at), UTC))
         yield Todo(reason="worker", text=f"It goes on at {moment}, if recover() or work() runs then.", commands=undo)

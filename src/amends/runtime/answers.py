@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from amends.core.matching import Match
-from amends.core.moves import next_move
+from amends.core.next_action import next_action
 from amends.core.step import Step
 from amends.core.values import plain
-from amends.definition.tool import Tool
-from amends.definition.values import Unstorable
+from amends.define.tool import Tool
 from amends.engine.requests import Reply
 from amends.errors import (
     AmbiguousCall,
@@ -25,14 +24,15 @@ from amends.report import advice
 from amends.report.model import Deferred
 from amends.report.todo import approval_of
 from amends.runtime.live import LiveRun
+from amends.values.codec import Unstorable
 
 
 def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[], Any]:
     """Reads the state now, under the run's lock. Rebuilding a result may run user code, so that is left for later."""
     step, state = found.step, run.state
     action, name = step.action, step.name
-    move = next_move(state, step)
-    if move.what == "approval" and action.approval is not None and not (step.deferred or action.doubts):
+    planned = next_action(state, step)
+    if planned.what == "approval" and action.approval is not None and not (step.deferred or action.doubts):
         approval = approval_of(state, action.approval)
         return partial(_raise, ApprovalRequired(advice.needs_approval(name, approval), approval))
     if proposal:
@@ -59,9 +59,9 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
         error = Failed(advice.did_not_happen(name, cause, forbidden=forbidden)).stating_outcome()
     elif action.paused:
         return partial(_raise, own or Paused(f"{name} is paused"))
-    elif move.what == "attempt":
+    elif planned.what == "attempt":
         error = Transient(
-            advice.will_be_retried(name, cause), retry_after=max(0.0, move.at - run.now)
+            advice.will_be_retried(name, cause), retry_after=max(0.0, planned.at - run.now)
         ).stating_outcome()
     else:
         error = RunClosed(advice.not_called(name, f"run {run.id!r} has stopped")).stating_outcome()
@@ -77,7 +77,7 @@ def _has_result(reply: Reply, step: Step) -> bool:
 
 
 def stored_result(run: LiveRun, tool: Tool, step: Step) -> Any:
-    action, remembered = step.action, run.bindings.memory.results
+    action, remembered = step.action, run.bindings.local_values.results
     if step.name in remembered:
         return remembered[step.name]
     if action.unstored:

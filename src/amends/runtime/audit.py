@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
-from amends.core.agenda import Agenda
-from amends.core.verdicts import FINAL, UNFINISHED, due, has_pending_approval, status, unnoticed
-from amends.definition.options import is_plain_text
+from amends.core.scheduler import Scheduler
+from amends.core.status import FINAL, UNFINISHED, due, has_pending_approval, status, unnoticed
+from amends.define.options import is_plain_text
 from amends.errors import InvalidInput, LedgerCorrupt, RunNotFound
 from amends.ledger.protocol import PRUNED, Ledger, Record, Stored, Summary, can_prune
-from amends.runtime.host import RunManager
+from amends.runtime.manager import RunManager
 
 Progress = Callable[[int], object] | None  # told how many runs are done so far
 _PAGE = 500
@@ -25,25 +25,27 @@ def pages(
         before = (page[-1].started_at, page[-1].run_id)
 
 
-def position_of(host: RunManager, run_id: str) -> tuple[float, str]:
+def position_of(manager: RunManager, run_id: str) -> tuple[float, str]:
     """Where a run stands in the listing, or stood until it was pruned."""
     try:
-        return host.read(run_id).summary.started_at, run_id
+        return manager.read(run_id).summary.started_at, run_id
     except RunNotFound:
-        if is_plain_text(str(run_id)) and (pruned := host.ledger.read(str(run_id))) and pruned.summary.started_at:
+        if is_plain_text(str(run_id)) and (pruned := manager.ledger.read(str(run_id))) and pruned.summary.started_at:
             return pruned.summary.started_at, run_id
         raise
 
 
-def _stored_runs(host: RunManager, run_id: str | None, progress: Progress) -> Iterator[Stored]:
+def _stored_runs(manager: RunManager, run_id: str | None, progress: Progress) -> Iterator[Stored]:
     """Every run that has events, even one that an edit has marked as pruned."""
     if run_id is not None:
-        yield host.read(run_id)
+        yield manager.read(run_id)
         return
-    host.check_open()
-    summaries = (summary for statuses in (None, [PRUNED]) for page in pages(host.ledger, statuses) for summary in page)
+    manager.check_open()
+    summaries = (
+        summary for statuses in (None, [PRUNED]) for page in pages(manager.ledger, statuses) for summary in page
+    )
     for count, summary in enumerate(summaries, 1):
-        if (stored := host.ledger.read(summary.run_id)) and not _is_pruned(stored):
+        if (stored := manager.ledger.read(summary.run_id)) and not _is_pruned(stored):
             yield stored
         if progress:
             progress(count)
@@ -53,18 +55,18 @@ def _is_pruned(stored: Stored) -> bool:
     return stored.summary.status == PRUNED and not stored.records
 
 
-def _check(host: RunManager, stored: Stored) -> None:
+def _check(manager: RunManager, stored: Stored) -> None:
     """Checks a run's chain, and each column of its row in the index that derives from its events."""
-    state, row = host.state_of(stored), stored.summary
-    agenda = Agenda(state)
+    state, row = manager.state_of(stored), stored.summary
+    scheduler = Scheduler(state)
     derived = row._replace(
         saga=state.start.saga,
-        status=status(agenda),
+        status=status(scheduler),
         started_at=state.start.at,
         updated_at=state.at,
-        due=due(agenda),
-        notice=bool(unnoticed(agenda)),
-        asks=has_pending_approval(agenda),
+        due=due(scheduler),
+        notice=bool(unnoticed(scheduler)),
+        asks=has_pending_approval(scheduler),
     )
     if row.owner is not None and (row.due, row.notice) == (0.0, False):  # so that it is found if its owner dies
         derived = derived._replace(due=0.0, notice=False)
@@ -78,17 +80,17 @@ def _check(host: RunManager, stored: Stored) -> None:
             raise LedgerCorrupt(f"run {state.id!r} is listed with {column} {listed!r}, but its events say {found!r}")
 
 
-def verify(host: RunManager, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
+def verify(manager: RunManager, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
     count = 0
     faults: dict[str, str] = {}  # by run
 
     def check(run: str, test: Callable[..., None], *arguments: object) -> None:
         try:
-            test(host, *arguments)
+            test(manager, *arguments)
         except LedgerCorrupt as error:
             faults.setdefault(run, str(error) if len(faults) < _MOST_NAMED else "")
 
-    for stored in _stored_runs(host, run_id, progress):
+    for stored in _stored_runs(manager, run_id, progress):
         check(stored.summary.run_id, _check, stored)
         count += 1
     for exported in _exported_runs(against) if against is not None else ():
@@ -100,11 +102,11 @@ def verify(host: RunManager, run_id: str | None, against: Iterable[str] | None, 
     return count
 
 
-def export(host: RunManager, out: TextIO, run_id: str | None, progress: Progress) -> int:
+def export(manager: RunManager, out: TextIO, run_id: str | None, progress: Progress) -> int:
     """A line for each event, and after each run a line with its head."""
     count = 0
-    for stored in _stored_runs(host, run_id, progress):
-        host.chain.check(stored)
+    for stored in _stored_runs(manager, run_id, progress):
+        manager.chain.check(stored)
         summary, records = stored
         run = json.dumps(summary.run_id)
         for seq, record in enumerate(records, 1):
@@ -150,15 +152,15 @@ def _exported_runs(lines: Iterable[str]) -> Iterator[_Exported]:
         raise InvalidInput("the export is empty or cut off: it does not end with a run's head")
 
 
-def _check_against(host: RunManager, exported: _Exported) -> None:
+def _check_against(manager: RunManager, exported: _Exported) -> None:
     run_id, seq = exported.run_id, exported.seq
-    stored = host.ledger.read(run_id)
+    stored = manager.ledger.read(run_id)
     if stored is None:
         raise LedgerCorrupt(f"run {run_id!r} is in the export, but has gone from the ledger")
     if _is_pruned(stored):
         agrees = stored.summary.seq > seq or stored.summary.head == exported.head
     else:
-        _check(host, stored)  # the listing may have hidden it, and a stored hash alone vouches for nothing
+        _check(manager, stored)  # the listing may have hidden it, and a stored hash alone vouches for nothing
         agrees = 0 < seq <= len(stored.records) and stored.records[seq - 1].hash == exported.hash
     if not agrees:
         raise LedgerCorrupt(f"run {run_id!r} differs from the export: its first {seq} events were rewritten or cut")
@@ -169,20 +171,20 @@ def _check_against(host: RunManager, exported: _Exported) -> None:
                 raise LedgerCorrupt(f"run {run_id!r} is sound, but its event {position} was edited in the export")
 
 
-def prune(host: RunManager, before: float, progress: Progress) -> int:
+def prune(manager: RunManager, before: float, progress: Progress) -> int:
     """A run that fails its check is evidence, and stays."""
-    host.check_open()
+    manager.check_open()
     count = 0
-    for page in pages(host.ledger, FINAL, before):
+    for page in pages(manager.ledger, FINAL, before):
         sound = []
-        for stored in (host.ledger.read(summary.run_id) for summary in page if can_prune(summary, before)):
+        for stored in (manager.ledger.read(summary.run_id) for summary in page if can_prune(summary, before)):
             if stored and can_prune(stored.summary, before):
                 try:
-                    _check(host, stored)
+                    _check(manager, stored)
                 except LedgerCorrupt:
                     continue
                 sound.append(stored.summary)
-        count += host.ledger.prune(sound) if sound else 0
+        count += manager.ledger.prune(sound) if sound else 0
         if progress:
             progress(count)
     return count

@@ -9,8 +9,8 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from amends.definition.job import Job
 from amends.engine.requests import Reply
+from amends.execute.invocation import Invocation
 from amends.runtime.clock import monotonic
 from amends.runtime.live import LiveRun
 from amends.runtime.pool import on_our_thread
@@ -38,9 +38,11 @@ class BackgroundCall:
     _loop: asyncio.AbstractEventLoop | None = None
     _on_begin: Waiter | None = None
 
-    def __init__(self, run: LiveRun, job: Job, waiter: Waiter, commit: Callable[[LiveRun], None]) -> None:
-        self._run, self._job, self.waiter, self._commit = run, job, waiter, commit
-        self._cancellable = job.is_async and job.request.hook == "attempt" and job.request.kind == "action"
+    def __init__(self, run: LiveRun, invocation: Invocation, waiter: Waiter, commit: Callable[[LiveRun], None]) -> None:
+        self._run, self._invocation, self.waiter, self._commit = run, invocation, waiter, commit
+        self._cancellable = (
+            invocation.is_async and invocation.request.hook == "attempt" and invocation.request.kind == "action"
+        )
         self._created_at = monotonic()
 
     def _begin(self) -> bool:
@@ -50,9 +52,11 @@ class BackgroundCall:
                 return False
             self.begun = True
         if self._on_begin is not None:
-            job = self._job
-            if job.request.late is not None and job.timeout is not None:  # The ledger already has its deadline.
-                job.timeout -= int((monotonic() - self._created_at) * 10) / 10
+            invocation = self._invocation
+            if (
+                invocation.request.late is not None and invocation.timeout is not None
+            ):  # The ledger already has its deadline.
+                invocation.timeout -= int((monotonic() - self._created_at) * 10) / 10
             self._on_begin.wake()
         return True
 
@@ -68,10 +72,10 @@ class BackgroundCall:
     def start_on(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[Reply]]) -> None:
         self._loop = loop
         if self._cancellable:
-            self._run.cancels[self._job.request.step] = self.cancel
+            self._run.cancels[self._invocation.request.step] = self.cancel
         if running_loop() is loop:
             self._start(loop, work)
-        elif self._job.request.late is not None and monotonic() - self._created_at > _LATEST_START:
+        elif self._invocation.request.late is not None and monotonic() - self._created_at > _LATEST_START:
             self.withdraw()  # The loop had to wait for a thread, and the ledger has this attempt's deadline.
         else:
             loop.call_soon_threadsafe(self._start, loop, work)
@@ -90,7 +94,7 @@ class BackgroundCall:
             return
         reply = await work()
         if self._timed_out and reply.ending == "unknown" and isinstance(reply.exception, asyncio.CancelledError):
-            reply = self._job.timed_out(still_running=False)
+            reply = self._invocation.timed_out(still_running=False)
         if not isinstance(reply.exception, GeneratorExit):  # That means that the interpreter is exiting.
             self.complete(reply)
 
@@ -101,15 +105,15 @@ class BackgroundCall:
 
     async def within_timeout(self, new_waiter: Callable[[], Waiter]) -> Reply:
         """Waits for the reply. At the timeout an async call is cancelled, and one that still runs is detached."""
-        job = self._job
+        invocation = self._invocation
         if self.reply is None:
-            await self.waiter.wait(job.timeout)
-        if self.reply is None and job.is_async:
+            await self.waiter.wait(invocation.timeout)
+        if self.reply is None and invocation.is_async:
             self.waiter = new_waiter()
             self.expire()
             if self.reply is None:
                 await self.waiter.wait(GRACE)
-        return self.reply or self.detach(interrupted=False) or job.timed_out(still_running=True)
+        return self.reply or self.detach(interrupted=False) or invocation.timed_out(still_running=True)
 
     def cancel(self) -> None:
         if self._loop is not None:
@@ -121,7 +125,7 @@ class BackgroundCall:
 
     def complete(self, reply: Reply) -> None:
         """Hands the reply to the waiter or, if that has left, records it and commits it."""
-        run, request = self._run, self._job.request
+        run, request = self._run, self._invocation.request
         _pending.discard(self)
         self._task = None
         if reply.exception is not None:
@@ -141,12 +145,12 @@ class BackgroundCall:
             if not self.begun:
                 self.reply = Reply("withdrawn", delay=0.0)
                 if self._cancellable:
-                    self._run.cancels.pop(self._job.request.step, None)
+                    self._run.cancels.pop(self._invocation.request.step, None)
             return not self.begun
 
     def detach(self, interrupted: bool) -> Reply | None:
         """Stops waiting for the call. Returns the reply if it came after all."""
-        run, request = self._run, self._job.request
+        run, request = self._run, self._invocation.request
         if interrupted:
             self.withdraw()
         with run.lock:
@@ -162,6 +166,6 @@ class BackgroundCall:
 
     def _expire_later(self) -> None:
         """Sets a timer for an async call's timeout, which its waiter enforced until now."""
-        loop, timeout = self._loop, self._job.timeout
-        if loop is not None and timeout is not None and self._job.is_async and not self._timed_out:
+        loop, timeout = self._loop, self._invocation.timeout
+        if loop is not None and timeout is not None and self._invocation.is_async and not self._timed_out:
             call_on(loop, partial(call_later, loop, self._created_at + timeout - monotonic(), self.expire))

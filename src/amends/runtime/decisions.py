@@ -5,36 +5,36 @@ from typing import Any
 
 from amends.core import decisions
 from amends.core import events as ev
-from amends.core.agenda import Agenda
+from amends.core.scheduler import Scheduler
 from amends.core.state import RunState
-from amends.definition.bindings import Memory
-from amends.definition.faults import storable
-from amends.definition.shapes import shape_mismatch
-from amends.definition.values import Unstorable, untyped
 from amends.engine.drive import decide
 from amends.errors import DecisionError, RunNotFound
+from amends.execute.bindings import LocalValues
+from amends.execute.error_info import storable
 from amends.report.model import Report
 from amends.runtime.driver import Driver
-from amends.runtime.host import RunManager
 from amends.runtime.live import LiveRun
+from amends.runtime.manager import RunManager
 from amends.runtime.registry import Registry
+from amends.values.codec import Unstorable, untyped
+from amends.values.shapes import shape_mismatch
 
 # It turns the run, the time, who decides and their note into the events that record the decision.
-Decider = Callable[[Agenda, float, str, str], list[ev.Event]]
+Decider = Callable[[Scheduler, float, str, str], list[ev.Event]]
 
 
-async def answer(host: RunManager, driver: Driver, id: str, approved: bool, by: str, note: str) -> Report:
-    def decider(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
-        return decisions.answer_approval(agenda, now, id, approved, by, note)
+async def answer(manager: RunManager, driver: Driver, id: str, approved: bool, by: str, note: str) -> Report:
+    def decider(scheduler: Scheduler, now: float, by: str, note: str) -> list[ev.Event]:
+        return decisions.answer_approval(scheduler, now, id, approved, by, note)
 
     try:
-        return await record(host, driver, decisions.run_of_approval(str(id)), decider, by, note, None)
+        return await record(manager, driver, decisions.run_of_approval(str(id)), decider, by, note, None)
     except RunNotFound:
         raise DecisionError(f"there is no approval {id!r}") from None
 
 
 async def resolve(
-    host: RunManager,
+    manager: RunManager,
     driver: Driver,
     run_id: str,
     step: str,
@@ -44,20 +44,20 @@ async def resolve(
     note: str,
     revision: int | None,
 ) -> Report:
-    def decider(agenda: Agenda, now: float, by: str, note: str) -> list[ev.Event]:
-        return decisions.resolve(agenda, now, step, str(choice).strip().lower(), by, note, stored)
+    def decider(scheduler: Scheduler, now: float, by: str, note: str) -> list[ev.Event]:
+        return decisions.resolve(scheduler, now, step, str(choice).strip().lower(), by, note, stored)
 
     def store() -> Any:
-        return store_result(host.registry, host.state_of(host.read(run_id)), step, choice, result)
+        return store_result(manager.registry, manager.state_of(manager.read(run_id)), step, choice, result)
 
     stored = None if result is None else await driver.runner.blocking(store)
-    return await record(host, driver, run_id, decider, by, note, revision)
+    return await record(manager, driver, run_id, decider, by, note, revision)
 
 
 def store_result(registry: Registry, state: RunState, name: str, decision: str, result: Any) -> Any:
     """Checked against the step's own type, where this process has its definition, and else against its outline."""
     step, saga = state.steps.get(name), registry.saga_of(state)
-    tool = step and (saga.tools.get(name) if saga else registry.memory_of(state).tools.get(step.declared.tool))
+    tool = step and (saga.tools.get(name) if saga else registry.local_values_of(state).tools.get(step.declared.tool))
     try:
         stored = untyped().store(result)
         if str(decision).strip().lower() not in ("happened", "retry"):
@@ -72,34 +72,34 @@ def store_result(registry: Registry, state: RunState, name: str, decision: str, 
     return stored
 
 
-def signed(decider: Decider, by: str, note: str, revision: int | None) -> Callable[[Agenda, float], list[ev.Event]]:
+def signed(decider: Decider, by: str, note: str, revision: int | None) -> Callable[[Scheduler, float], list[ev.Event]]:
     if not isinstance(by, str) or not by.strip():
         raise DecisionError("a decision needs `by`: who is making it")
 
-    def events(agenda: Agenda, now: float) -> list[ev.Event]:
-        if revision is not None and agenda.state.seq != revision:
-            raise DecisionError(f"run {agenda.state.id!r} has changed since it was read; look at it again")
-        return decider(agenda, now, storable(by.strip(), 255), storable(str(note or "")))
+    def events(scheduler: Scheduler, now: float) -> list[ev.Event]:
+        if revision is not None and scheduler.state.seq != revision:
+            raise DecisionError(f"run {scheduler.state.id!r} has changed since it was read; look at it again")
+        return decider(scheduler, now, storable(by.strip(), 255), storable(str(note or "")))
 
     return events
 
 
 async def record(
-    host: RunManager, driver: Driver, run_id: str, decider: Decider, by: str, note: str, revision: int | None
+    manager: RunManager, driver: Driver, run_id: str, decider: Decider, by: str, note: str, revision: int | None
 ) -> Report:
     def read() -> LiveRun:
-        stored, agenda = host.load(run_id)
-        run = host.open(agenda.state, stored, None, None, Memory())
-        run.reuse(agenda)
+        stored, scheduler = manager.load(run_id)
+        run = manager.open(scheduler.state, stored, None, None, LocalValues())
+        run.reuse(scheduler)
         return run
 
     events = signed(decider, by, note, revision)
     run = await driver.runner.blocking(read)
     await driver.drive(run, decide(run, events))
-    host.wake_workers()
-    host.recent.keep(run)
+    manager.wake_workers()
+    manager.recent.keep(run)
     return run.report()
 
 
-async def undo(host: RunManager, driver: Driver, run_id: str, by: str, note: str, revision: int | None) -> Report:
-    return await record(host, driver, run_id, decisions.undo, by, note, revision)
+async def undo(manager: RunManager, driver: Driver, run_id: str, by: str, note: str, revision: int | None) -> Report:
+    return await record(manager, driver, run_id, decisions.undo, by, note, revision)

@@ -8,9 +8,9 @@ from copy import copy
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from amends.definition.job import Job
-from amends.definition.step_job import job_for
 from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn, Wait
+from amends.execute.invocation import Invocation
+from amends.execute.step_invocation import invocation_for
 from amends.runtime.background import BackgroundCall, contain_exit
 from amends.runtime.clock import Clock
 from amends.runtime.committer import CommitRequest, Committer
@@ -80,13 +80,13 @@ class Driver:
             raise request.error
 
     async def invoke(self, run: LiveRun, request: Invoke) -> Reply:
-        job = job_for(run.bindings, request, run)
-        if not job.runs_user_code or self.runner.runs_here(job, self._unattended):
-            reply = await self.runner.perform(run, job, partial(self._call_blocking, run, job.timeout))
+        invocation = invocation_for(run.bindings, request, run)
+        if not invocation.runs_user_code or self.runner.runs_here(invocation, self._unattended):
+            reply = await self.runner.perform(run, invocation, partial(self._call_blocking, run, invocation.timeout))
             if reply.exception is not None:
                 contain_exit(reply)
         else:
-            reply = await self._call_in_background(run, job)
+            reply = await self._call_in_background(run, invocation)
         if reply.exception is None:
             return reply
         error = reply.exception
@@ -99,16 +99,18 @@ class Driver:
             get_logger(run_id=run.id).warning(f"{request.hook} raised", error=type(error).__name__)
         return reply
 
-    async def _call_in_background(self, run: LiveRun, job: Job) -> Reply:
+    async def _call_in_background(self, run: LiveRun, invocation: Invocation) -> Reply:
         """Runs a job on another thread or task, and waits for it no longer than its timeout."""
-        call = BackgroundCall(run, job, self.runner.waiter(), self._commit_later)
+        call = BackgroundCall(run, invocation, self.runner.waiter(), self._commit_later)
         try:
-            if job.is_async:
-                work = partial(self.runner.perform, run, job, partial(call_awaiting, self.pool))
+            if invocation.is_async:
+                work = partial(self.runner.perform, run, invocation, partial(call_awaiting, self.pool))
                 call.start_on(self.runner.loop_for(run), work)
             else:
-                work = partial(self.runner.perform, run, job, partial(self._call_blocking, run, job.timeout))
-                await self.runner.start_on_thread(call, job, partial(call.run_here, copy_context(), work))
+                work = partial(
+                    self.runner.perform, run, invocation, partial(self._call_blocking, run, invocation.timeout)
+                )
+                await self.runner.start_on_thread(call, invocation, partial(call.run_here, copy_context(), work))
             return call.reply or await call.within_timeout(self.runner.waiter)
         except BaseException:
             call.detach(interrupted=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from amends.core.scope import names_same_call, split_call_id
 from amends.core.step import Step
-from amends.definition.arguments import Arguments, without_defaults
+from amends.define.arguments import Arguments, without_defaults
 
 
 class EarlierCalls:

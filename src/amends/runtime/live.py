@@ -8,13 +8,13 @@ from copy import deepcopy
 from enum import Enum, auto
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda
+from amends.core.scheduler import Scheduler
 from amends.core.state import RunState
-from amends.core.verdicts import due, has_pending_approval, status, status_while_calling, unnoticed
-from amends.definition.bindings import Bindings
+from amends.core.status import due, has_pending_approval, status, status_while_calling, unnoticed
 from amends.engine.requests import Invoke
 from amends.engine.run import Run, Settings
 from amends.errors import LedgerCorrupt, RunBusy
+from amends.execute.bindings import Bindings
 from amends.ledger.chain import Chain
 from amends.ledger.protocol import Rejected, Stored, Summary, Write
 from amends.report.build import build_report, final_report, snapshot
@@ -69,23 +69,23 @@ class LiveRun(Run):
 
     def report(self) -> Report:
         with self.lock:
-            return (self._parting_report or snapshot(self.agenda, self.bindings.now(), self.location))()
+            return (self._parting_report or snapshot(self.scheduler, self.bindings.now(), self.location))()
 
     def last_report(self) -> Report:
         """Returns the report for the caller of a run that has been driven as far as it goes."""
         with self.lock:
             is_over = self.state.finished and self.released and not (self.detached or self.busy)
-            return (final_report if is_over else build_report)(self.agenda, self.bindings.now(), self.location)
+            return (final_report if is_over else build_report)(self.scheduler, self.bindings.now(), self.location)
 
-    def give_up_state(self) -> Agenda:
+    def give_up_state(self) -> Scheduler:
         """Returns the state for another user to change. Our report stays as it is now."""
-        self._parting_report = snapshot(self.agenda, self.bindings.now(), self.location)
-        return self.agenda
+        self._parting_report = snapshot(self.scheduler, self.bindings.now(), self.location)
+        return self.scheduler
 
-    def reuse(self, agenda: Agenda) -> None:
+    def reuse(self, scheduler: Scheduler) -> None:
         """Goes on with a scheduler that has sorted our state already, unless the run was read afresh since."""
-        if agenda.state is self.state:
-            self.agenda = agenda
+        if scheduler.state is self.state:
+            self.scheduler = scheduler
 
     def subject(self, request: Invoke) -> object:
         if request.hook == "on_attention":
@@ -103,20 +103,20 @@ class LiveRun(Run):
             self.released = True
         if not self.pending and (self.released or not (verify or release)):
             return None
-        state, agenda = self.state, self.agenda
+        state, scheduler = self.state, self.scheduler
         records = chain.seal(self.last_hash, self.pending)
         keeps_lease = not (release or self.released)
         summary = Summary(
             self.id,
             state.start.saga,
-            status_while_calling(state) if self.pending and type(self.pending[-1]) is ev.Intent else status(agenda),
+            status_while_calling(state) if self.pending and type(self.pending[-1]) is ev.Intent else status(scheduler),
             self.stored_seq + len(records),
             chain.head(records[-1].hash if records else self.last_hash),
             state.start.at,
             state.at,
-            0.0 if keeps_lease else due(agenda),  # if we die, it must be found
-            not keeps_lease and bool(unnoticed(agenda)),
-            has_pending_approval(agenda),
+            0.0 if keeps_lease else due(scheduler),  # if we die, it must be found
+            not keeps_lease and bool(unnoticed(scheduler)),
+            has_pending_approval(scheduler),
             None if self.released else self.worker,
         )
         lease = self.settings.lease if keeps_lease else None

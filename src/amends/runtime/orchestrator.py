@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, Literal, Self, TextIO
 
 from amends.core.events import Decision
-from amends.definition.options import Amount, Duration, one_of
-from amends.definition.saga import Saga
+from amends.define.options import Amount, Duration, one_of
+from amends.define.saga import Saga
 from amends.errors import DefinitionError
 from amends.ledger.chain import Chain
 from amends.ledger.location import open_ledger
@@ -17,7 +17,7 @@ from amends.runtime import audit, decisions, queries, recovery
 from amends.runtime.audit import Progress
 from amends.runtime.clock import Clock, SystemClock
 from amends.runtime.driver import Driver
-from amends.runtime.host import RunManager
+from amends.runtime.manager import RunManager
 from amends.runtime.queries import Moment
 from amends.runtime.registry import Registry
 from amends.runtime.sagas import SagaCall
@@ -67,28 +67,28 @@ class Orchestrator:
             raise DefinitionError(f"Orchestrator: ledger must be a path, a URL or a Ledger, not {ledger!r}")
         else:
             store = ledger
-        self._host = RunManager(
+        self._manager = RunManager(
             store, store is not ledger, registry, settings, observers, Chain(audit_key), clock or SystemClock(), tracer
         )
 
     @property
     def ledger(self) -> Ledger:
-        return self._host.ledger
+        return self._manager.ledger
 
     @property
     def sagas(self) -> list[Saga]:
-        return list(self._host.registry.sagas.values())
+        return list(self._manager.registry.sagas.values())
 
     @property
     def has_policy(self) -> bool:
-        return self._host.settings.has_policy
+        return self._manager.settings.has_policy
 
     def close(self) -> None:
         """Lets go of every run, undoing nothing. A ledger that was passed in as an object stays open."""
-        self._host.close()
+        self._manager.close()
 
     async def aclose(self) -> None:
-        await self._host.aio.runner.blocking(self.close)
+        await self._manager.aio.runner.blocking(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +118,7 @@ class Orchestrator:
         Inside a step or an open scope it raises `NestedCall`, unless the run is `independent` of that one.
         """
         check_not_nested("run", independent)
-        return run_sync(SagaCall(self._host, saga, input, run_id, context).run(self._host.sync, check))
+        return run_sync(SagaCall(self._manager, saga, input, run_id, context).run(self._manager.sync, check))
 
     async def arun(
         self,
@@ -134,16 +134,16 @@ class Orchestrator:
         """Like `run`. If it is cancelled, the run turns back; with `on_cancel="detach"`, recovery finishes it."""
         check_not_nested("arun", independent)
         one_of("arun", "on_cancel", on_cancel, ("compensate", "detach"))
-        return await SagaCall(self._host, saga, input, run_id, context).run(
-            self._host.aio, check, on_cancel == "detach"
+        return await SagaCall(self._manager, saga, input, run_id, context).run(
+            self._manager.aio, check, on_cancel == "detach"
         )
 
     def start(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
         """Only records the run, for a worker, and returns its id."""
-        return run_sync(SagaCall(self._host, saga, input, run_id, context).start(self._host.sync))
+        return run_sync(SagaCall(self._manager, saga, input, run_id, context).start(self._manager.sync))
 
     async def astart(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
-        return await SagaCall(self._host, saga, input, run_id, context).start(self._host.aio)
+        return await SagaCall(self._manager, saga, input, run_id, context).start(self._manager.aio)
 
     def scope(
         self,
@@ -156,36 +156,36 @@ class Orchestrator:
         independent: bool = False,
     ) -> Scope:
         """A run in which each call of a decorated tool is a step. Use it with `with` or `async with`."""
-        return Scope(self, self._host, run_id, atomic, replay, context, deadline, independent)
+        return Scope(self, self._manager, run_id, atomic, replay, context, deadline, independent)
 
     ascope = scope
 
     def recover(self) -> list[Report]:
         """Moves every run that can be moved and has no live owner. Reports on those, and on any that it could not."""
-        return run_sync(recovery.recover(self._host, self._host.sync))
+        return run_sync(recovery.recover(self._manager, self._manager.sync))
 
     async def arecover(self) -> list[Report]:
-        return await recovery.recover(self._host, self._host.aio)
+        return await recovery.recover(self._manager, self._manager.aio)
 
     def work(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
         """Recovers until `stop`, an event, is set. Then it lets the calls in flight end, and lets go of their runs."""
-        run_sync(self._work(self._host.sync, stop, concurrency))
+        run_sync(self._work(self._manager.sync, stop, concurrency))
 
     async def awork(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
-        await self._work(self._host.aio, stop, concurrency)
+        await self._work(self._manager.aio, stop, concurrency)
 
     async def _work(self, driver: Driver, stop: recovery.Stop | None, concurrency: int) -> None:
         if not isinstance(concurrency, int) or concurrency < 1:
             raise DefinitionError(f"work: concurrency must be 1 or more, not {concurrency!r}")
         if stop is not None and not hasattr(stop, "is_set"):
             raise DefinitionError(f"work: stop must be an event, such as threading.Event(), not {stop!r}")
-        await recovery.Worker(self._host, driver, stop, concurrency).work()
+        await recovery.Worker(self._manager, driver, stop, concurrency).work()
 
     def report(self, run_id: str) -> Report:
-        return queries.report(self._host, self._host.read(run_id))
+        return queries.report(self._manager, self._manager.read(run_id))
 
     async def areport(self, run_id: str) -> Report:
-        return await self._host.aio.runner.blocking(partial(self.report, run_id))
+        return await self._manager.aio.runner.blocking(partial(self.report, run_id))
 
     def runs(
         self,
@@ -201,7 +201,7 @@ class Orchestrator:
 
         With `asking`, only runs that have a pending approval.
         """
-        return queries.runs(self._host, status, saga, since, limit, before, asking)
+        return queries.runs(self._manager, status, saga, since, limit, before, asking)
 
     async def aruns(
         self,
@@ -213,35 +213,35 @@ class Orchestrator:
         before: str | None = None,
         asking: bool = False,
     ) -> list[Report]:
-        return await self._host.aio.runner.blocking(
-            partial(queries.runs, self._host, status, saga, since, limit, before, asking)
+        return await self._manager.aio.runner.blocking(
+            partial(queries.runs, self._manager, status, saga, since, limit, before, asking)
         )
 
     def history(self, run_id: str) -> list[Entry]:
-        return queries.history(self._host, run_id)
+        return queries.history(self._manager, run_id)
 
     async def ahistory(self, run_id: str) -> list[Entry]:
-        return await self._host.aio.runner.blocking(partial(self.history, run_id))
+        return await self._manager.aio.runner.blocking(partial(self.history, run_id))
 
     def approvals(self, run_id: str | None = None) -> list[Approval]:
         """Those that are pending, oldest first."""
-        return queries.approvals(self._host, run_id)
+        return queries.approvals(self._manager, run_id)
 
     async def aapprovals(self, run_id: str | None = None) -> list[Approval]:
-        return await self._host.aio.runner.blocking(partial(self.approvals, run_id))
+        return await self._manager.aio.runner.blocking(partial(self.approvals, run_id))
 
     def approve(self, id: str, *, by: str, note: str = "") -> Report:
         """Like every decision, it only writes to the ledger. The first one stands."""
-        return run_sync(decisions.answer(self._host, self._host.sync, id, True, by, note))
+        return run_sync(decisions.answer(self._manager, self._manager.sync, id, True, by, note))
 
     async def aapprove(self, id: str, *, by: str, note: str = "") -> Report:
-        return await decisions.answer(self._host, self._host.aio, id, True, by, note)
+        return await decisions.answer(self._manager, self._manager.aio, id, True, by, note)
 
     def reject(self, id: str, *, by: str, note: str = "") -> Report:
-        return run_sync(decisions.answer(self._host, self._host.sync, id, False, by, note))
+        return run_sync(decisions.answer(self._manager, self._manager.sync, id, False, by, note))
 
     async def areject(self, id: str, *, by: str, note: str = "") -> Report:
-        return await decisions.answer(self._host, self._host.aio, id, False, by, note)
+        return await decisions.answer(self._manager, self._manager.aio, id, False, by, note)
 
     def resolve(
         self,
@@ -256,7 +256,7 @@ class Orchestrator:
     ) -> Report:
         """Answers what a step is stuck on. With a report's `revision`, it is refused if the run has changed since."""
         return run_sync(
-            decisions.resolve(self._host, self._host.sync, run_id, step, decision, by, result, note, revision)
+            decisions.resolve(self._manager, self._manager.sync, run_id, step, decision, by, result, note, revision)
         )
 
     async def aresolve(
@@ -270,36 +270,38 @@ class Orchestrator:
         note: str = "",
         revision: int | None = None,
     ) -> Report:
-        return await decisions.resolve(self._host, self._host.aio, run_id, step, decision, by, result, note, revision)
+        return await decisions.resolve(
+            self._manager, self._manager.aio, run_id, step, decision, by, result, note, revision
+        )
 
     def undo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
         """Turns a run back, even a completed one. Refused past a pivot."""
-        return run_sync(decisions.undo(self._host, self._host.sync, run_id, by, note, revision))
+        return run_sync(decisions.undo(self._manager, self._manager.sync, run_id, by, note, revision))
 
     async def aundo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
-        return await decisions.undo(self._host, self._host.aio, run_id, by, note, revision)
+        return await decisions.undo(self._manager, self._manager.aio, run_id, by, note, revision)
 
     def verify(
         self, run_id: str | None = None, *, against: Iterable[str] | None = None, progress: Progress = None
     ) -> int:
         """Checks the hash chain of one run or all, and `against` the lines of an export. Returns how many runs."""
-        return audit.verify(self._host, run_id, against, progress)
+        return audit.verify(self._manager, run_id, against, progress)
 
     async def averify(
         self, run_id: str | None = None, *, against: Iterable[str] | None = None, progress: Progress = None
     ) -> int:
-        return await self._host.aio.runner.blocking(partial(audit.verify, self._host, run_id, against, progress))
+        return await self._manager.aio.runner.blocking(partial(audit.verify, self._manager, run_id, against, progress))
 
     def export(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
         """Writes one run or all as JSON Lines, with their chain heads. Returns how many runs."""
-        return audit.export(self._host, out, run_id, progress)
+        return audit.export(self._manager, out, run_id, progress)
 
     async def aexport(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
-        return await self._host.aio.runner.blocking(partial(audit.export, self._host, out, run_id, progress))
+        return await self._manager.aio.runner.blocking(partial(audit.export, self._manager, out, run_id, progress))
 
     def prune(self, before: Moment, *, progress: Progress = None) -> int:
         """Drops the runs that finished before then, leaving their ids and custom keys taken. Returns how many."""
-        return audit.prune(self._host, queries.moment(self._host.clock.now(), "before", before), progress)
+        return audit.prune(self._manager, queries.moment(self._manager.clock.now(), "before", before), progress)
 
     async def aprune(self, before: Moment, *, progress: Progress = None) -> int:
-        return await self._host.aio.runner.blocking(partial(self.prune, before, progress=progress))
+        return await self._manager.aio.runner.blocking(partial(self.prune, before, progress=progress))

@@ -4,16 +4,16 @@ from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import get_args
 
-from amends.core.agenda import Agenda
-from amends.core.verdicts import UNFINISHED, Status, due, pending_approvals
+from amends.core.scheduler import Scheduler
+from amends.core.status import UNFINISHED, Status, due, pending_approvals
 from amends.errors import InvalidInput, LedgerCorrupt, RunNotFound
 from amends.ledger.protocol import PRUNED, Stored
 from amends.report import history as trail
 from amends.report.model import Approval, Entry, Report
 from amends.report.todo import approval_of
 from amends.runtime.audit import pages, position_of
-from amends.runtime.blocking import run_obstacle
-from amends.runtime.host import RunManager
+from amends.runtime.blocking import run_incompatibility
+from amends.runtime.manager import RunManager
 from amends.runtime.recovery import unreadable
 
 Moment = datetime | timedelta | float
@@ -32,14 +32,19 @@ def moment(now: float, name: str, value: Moment) -> float:
     raise InvalidInput(f"{name} must be a datetime or a timedelta, not {value!r}")
 
 
-def report(host: RunManager, stored: Stored) -> Report:
-    agenda, registry = Agenda(host.state_of(stored)), host.registry
-    state = agenda.state
+def report(manager: RunManager, stored: Stored) -> Report:
+    scheduler, registry = Scheduler(manager.state_of(stored)), manager.registry
+    state = scheduler.state
     has_definitions = registry.tools if state.is_scope else registry.sagas
-    if has_definitions and stored.summary.status in UNFINISHED and not stored.summary.owner and due(agenda) is not None:
+    if (
+        has_definitions
+        and stored.summary.status in UNFINISHED
+        and not stored.summary.owner
+        and due(scheduler) is not None
+    ):
         # Looking ahead starts the moves whose time has come, so it gets a scheduler of its own.
-        return host.report(agenda, run_obstacle(registry, Agenda(state), host.clock.now()))
-    return host.report(agenda)
+        return manager.report(scheduler, run_incompatibility(registry, Scheduler(state), manager.clock.now()))
+    return manager.report(scheduler)
 
 
 def check_listing(status: str | Collection[str] | None, limit: int | None) -> Collection[str] | None:
@@ -54,7 +59,7 @@ def check_listing(status: str | Collection[str] | None, limit: int | None) -> Co
 
 
 def runs(
-    host: RunManager,
+    manager: RunManager,
     status: str | Collection[str] | None,
     saga: str | None,
     since: Moment | None,
@@ -62,45 +67,45 @@ def runs(
     before: str | None,
     asking: bool,
 ) -> list[Report]:
-    host.check_open()
+    manager.check_open()
     statuses = check_listing(status, limit)
     if not isinstance(saga, str | None):
         raise InvalidInput(f"saga must be a saga's name, not {saga!r}")
-    summaries = host.ledger.runs(
+    summaries = manager.ledger.runs(
         statuses=statuses,
         saga=saga,
         asking=asking,
-        since=None if since is None else moment(host.clock.now(), "since", since),
-        before=None if before is None else position_of(host, before),
+        since=None if since is None else moment(manager.clock.now(), "since", since),
+        before=None if before is None else position_of(manager, before),
         limit=limit,
     )
     reports = []
     for summary in summaries:
         try:
-            if (stored := host.ledger.read(summary.run_id)) and stored.summary.status != PRUNED:
-                reports.append(report(host, stored))
+            if (stored := manager.ledger.read(summary.run_id)) and stored.summary.status != PRUNED:
+                reports.append(report(manager, stored))
         except LedgerCorrupt as error:
             reports.append(unreadable(summary, error))
     return reports
 
 
-def history(host: RunManager, run_id: str) -> list[Entry]:
-    stored = host.read(run_id)
-    return trail.history(run_id, host.chain.open(stored), [record.hash for record in stored.records])
+def history(manager: RunManager, run_id: str) -> list[Entry]:
+    stored = manager.read(run_id)
+    return trail.history(run_id, manager.chain.open(stored), [record.hash for record in stored.records])
 
 
-def approvals(host: RunManager, run_id: str | None) -> list[Approval]:
-    host.check_open()
-    run_ids = (summary.run_id for page in pages(host.ledger, UNFINISHED, asking=True) for summary in page)
-    found, now = [], host.clock.now()
+def approvals(manager: RunManager, run_id: str | None) -> list[Approval]:
+    manager.check_open()
+    run_ids = (summary.run_id for page in pages(manager.ledger, UNFINISHED, asking=True) for summary in page)
+    found, now = [], manager.clock.now()
     for each in run_ids if run_id is None else [run_id]:
         try:
-            state = host.state_of(host.read(each))
+            state = manager.state_of(manager.read(each))
         except (LedgerCorrupt, RunNotFound):
             if run_id is not None:
                 raise
             continue
         found += [
-            (request.at, state, request) for request in pending_approvals(Agenda(state)) if request.expires_at > now
+            (request.at, state, request) for request in pending_approvals(Scheduler(state)) if request.expires_at > now
         ]
     return [approval_of(state, request) for _, state, request in sorted(found, key=lambda each: each[0])]

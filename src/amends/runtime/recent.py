@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from amends.core.agenda import Agenda
+from amends.core.scheduler import Scheduler
 from amends.ledger.protocol import Ledger, Record, Stored, Summary
 from amends.runtime.cache import BoundedCache
 from amends.runtime.live import LiveRun
@@ -12,7 +12,7 @@ _FEWEST_EVENTS = 32  # A shorter run is cheap to read.
 
 
 class _Released(NamedTuple):
-    agenda: Agenda
+    scheduler: Scheduler
     written: Summary
     last_hash: str
 
@@ -37,12 +37,12 @@ class RecentRuns:
                 return
             self._kept[run.id] = _Released(run.give_up_state(), written, run.last_hash)
 
-    def take(self, run_id: str) -> tuple[Stored, Agenda] | None:
+    def take(self, run_id: str) -> tuple[Stored, Scheduler] | None:
         """Returns a kept run, for one user only. Of its records there is just the last hash, to go on from."""
         if (kept := self._kept.pop(run_id, None)) is None:
             return None
         stored = self._unchanged(kept.written, kept.last_hash)
-        return stored and (stored, kept.agenda)
+        return stored and (stored, kept.scheduler)
 
     def confirm(self, stored: Stored) -> Stored | None:
         """Returns a run that `take` gave with its present lease. It is None for any other, or if it has changed."""

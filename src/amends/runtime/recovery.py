@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from amends.core.agenda import Agenda
-from amends.core.rules import PATIENCE, REASK_AFTER
-from amends.core.verdicts import due, unanswered_lookups, unnoticed
-from amends.definition.function import is_async
+from amends.core.scheduler import Scheduler
+from amends.core.spec import PATIENCE, REASK_AFTER
+from amends.core.status import due, unanswered_lookups, unnoticed
+from amends.define.function import is_async
 from amends.engine.resume import resume
 from amends.errors import LedgerCorrupt, LedgerError, RunBusy, RunClosed, RunNotFound
 from amends.ledger.protocol import Summary
@@ -18,9 +18,9 @@ from amends.report.model import Report, Todo
 from amends.runtime.blocking import claim, report_without_blocking, unless_blocked
 from amends.runtime.clock import monotonic
 from amends.runtime.driver import Driver
-from amends.runtime.host import RunManager
 from amends.runtime.live import LiveRun
 from amends.runtime.logs import get_logger
+from amends.runtime.manager import RunManager
 from amends.runtime.sagas import abandon
 from amends.runtime.threads import running_loop
 
@@ -69,13 +69,13 @@ def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report
         except Exception as error:
             get_logger(run_id=run_id).error("run cannot be read", error=type(error).__name__)
             return unreadable(stored.summary, error)
-        agenda = Agenda(state)
-        time = due(agenda)
-        wanted = stored.summary.owner or agenda.current().moving or (time is not None and time <= manager.clock.now())
-        notice = manager.settings.has_on_attention and unnoticed(agenda)
-        if not (wanted or notice or state.blocked or (ask_again and unanswered_lookups(agenda))):
+        scheduler = Scheduler(state)
+        time = due(scheduler)
+        wanted = stored.summary.owner or scheduler.current().ready or (time is not None and time <= manager.clock.now())
+        notice = manager.settings.has_on_attention and unnoticed(scheduler)
+        if not (wanted or notice or state.blocked or (ask_again and unanswered_lookups(scheduler))):
             return None
-        return report_without_blocking(manager, agenda, bool(wanted)) or claim(manager, stored, state)
+        return report_without_blocking(manager, scheduler, bool(wanted)) or claim(manager, stored, state)
     except (RunBusy, RunNotFound):
         return None
 

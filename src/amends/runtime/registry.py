@@ -13,14 +13,14 @@ from amends.core import events as ev
 from amends.core.decisions import why_no_undo
 from amends.core.state import RunState
 from amends.core.step import Step
-from amends.definition.arguments import SELF
-from amends.definition.bindings import Memory
-from amends.definition.captures import Captures, contradict, marks
-from amends.definition.compatibility import gates_to_add, outline, saga_incompatibility, step_incompatibility
-from amends.definition.frameworks import functions_of
-from amends.definition.saga import Saga
-from amends.definition.tool import Tool, tool_of
+from amends.define.arguments import SELF
+from amends.define.captures import Captures, contradict, marks
+from amends.define.compatibility import outline, saga_incompatibility, specs_to_tighten, step_incompatibility
+from amends.define.frameworks import functions_of
+from amends.define.saga import Saga
+from amends.define.tool import Tool, tool_of
 from amends.errors import DefinitionError, RunMismatch
+from amends.execute.bindings import LocalValues
 from amends.runtime.cache import BoundedCache
 from amends.runtime.earlier_calls import EarlierCalls
 
@@ -36,7 +36,7 @@ OTHER_CUSTOMER = (
     " Build it with the same values."
 )
 
-_Memories = BoundedCache[tuple[str, str], Memory]  # by run id and nonce
+_LocalValuesByRun = BoundedCache[tuple[str, str], LocalValues]  # by run id and nonce
 
 
 class Registry:
@@ -49,9 +49,11 @@ class Registry:
         self._forms: dict[str, list[Tool]] = {}  # a framework's tool object may hold a sync and an async one
         self._called: set[str] = set()  # the names of tools that scopes have called
         self._first_given: dict[tuple[str, int], Saga] = {}
-        self._unfinished = _Memories(_MOST_REMEMBERED)
-        self._sharing = _Memories(_MOST_SHARING_A_SAGA)  # unfinished runs of the first saga given under its name
-        self._finished = _Memories(_MOST_REMEMBERED)
+        self._unfinished = _LocalValuesByRun(_MOST_REMEMBERED)
+        self._sharing = _LocalValuesByRun(
+            _MOST_SHARING_A_SAGA
+        )  # unfinished runs of the first saga given under its name
+        self._finished = _LocalValuesByRun(_MOST_REMEMBERED)
         self.earlier_calls = WeakKeyDictionary[RunState, dict[str, EarlierCalls]]()  # by tool
         self._checked = WeakKeyDictionary[RunState, tuple[int, object]]()  # up to which event, and against what
         for name, given in (("sagas", sagas), ("tools", tools)):
@@ -100,22 +102,22 @@ class Registry:
         listed, code = self._listed_saga(state), state.start.code
         return listed if listed is None or code is None or listed.captures.made(code, state.id) else None
 
-    def memory_of(self, state: RunState) -> Memory:
+    def local_values_of(self, state: RunState) -> LocalValues:
         """What this process remembers of a run, with listed tools for the rest, where they made its steps."""
-        memory = self._own(state) or Memory(salt=state.start.nonce)
-        if names := (state.tools.keys() - memory.tools.keys()) & self.tools.keys():
+        local_values = self._own(state) or LocalValues(salt=state.start.nonce)
+        if names := (state.tools.keys() - local_values.tools.keys()) & self.tools.keys():
             codes = {(step.declared.tool, step.code) for step in state.steps.values() if step.code}
             names -= {name for name, code in codes if name in names and not self._listed_made(name, code, state.id)}
-            memory.tools.update((name, self.tools[name]) for name in names)
-        return memory
+            local_values.tools.update((name, self.tools[name]) for name in names)
+        return local_values
 
-    def adopt_saga(self, state: RunState, memory: Memory, saga: Saga) -> None:
+    def adopt_saga(self, state: RunState, local_values: LocalValues, saga: Saga) -> None:
         """Makes the saga given to `run` or `start` serve that run from now on, or refuses another customer's."""
-        listed, memory.salt = self._listed_saga(state) is saga, state.start.nonce
+        listed, local_values.salt = self._listed_saga(state) is saga, state.start.nonce
         self._check_is_same_customers(state, saga)
-        memory.saga = None if listed and state.start.code is None else saga
-        if memory.saga is not None and self._own(state) is None:
-            self._keep(state, memory)
+        local_values.saga = None if listed and state.start.code is None else saga
+        if local_values.saga is not None and self._own(state) is None:
+            self._keep(state, local_values)
 
     def _check_is_same_customers(self, state: RunState, saga: Saga) -> None:
         code, listed = state.start.code, self._listed_saga(state)
@@ -125,51 +127,54 @@ class Registry:
         if contradict(recorded, marks(saga.captures.values, state.id)):
             raise RunMismatch(f"run {state.id!r} cannot go on: {OTHER_CUSTOMER.format(what='saga')}")
 
-    def disown(self, state: RunState, memory: Memory) -> None:
+    def disown(self, state: RunState, local_values: LocalValues) -> None:
         """Takes back `adopt_saga` for a new run whose id turned out to be another caller's."""
-        if self._own(state) is memory:
+        if self._own(state) is local_values:
             self._drop(state)
 
-    def adopt_tool(self, state: RunState, memory: Memory, tool: Tool) -> None:
+    def adopt_tool(self, state: RunState, local_values: LocalValues, tool: Tool) -> None:
         """Makes the tool that a scope called serve that run from now on."""
-        memory.tools[tool.name], memory.salt = tool, state.start.nonce
+        local_values.tools[tool.name], local_values.salt = tool, state.start.nonce
         self._called.add(tool.name)
         if self.tools.get(tool.name) is not tool:
-            self._keep(state, memory)
+            self._keep(state, local_values)
 
-    def remember(self, state: RunState, memory: Memory) -> None:
+    def remember(self, state: RunState, local_values: LocalValues) -> None:
         """Keeps what a later recovery or `undo` needs of a run that this process lets go of.
 
         An unrecorded argument is kept only for a call that is still to be made. The caller may have closed the others.
         """
-        if not state.finished and (memory.saga or memory.tools or memory.results):
-            passed = dict(memory.arguments).items()
+        if not state.finished and (local_values.saga or local_values.tools or local_values.results):
+            passed = dict(local_values.arguments).items()
             unmade = {name: values for name, values in passed if _is_unmade(state.steps.get(name))}
-            self._keep(state, replace(memory, arguments=unmade))
-        elif self._has_its_own(memory) and why_no_undo(state) is None:
-            self._keep(state, Memory(memory.tools, memory.selves, salt=memory.salt, saga=memory.saga))
+            self._keep(state, replace(local_values, arguments=unmade))
+        elif self._has_its_own(local_values) and why_no_undo(state) is None:
+            self._keep(
+                state,
+                LocalValues(local_values.tools, local_values.selves, salt=local_values.salt, saga=local_values.saga),
+            )
         else:
             self._drop(state)
 
-    def lacks_name(self, state: RunState, memory: Memory) -> bool:
+    def lacks_name(self, state: RunState, local_values: LocalValues) -> bool:
         """True if this orchestrator has nothing at all under the name of the run's saga, or of one of its tools."""
         if state.is_scope:
-            known = memory.tools.keys() | self.tools.keys()
+            known = local_values.tools.keys() | self.tools.keys()
             return any(step.declared.tool not in known for step in _open_steps(state))
-        return memory.saga is None and self._listed_saga(state) is None
+        return local_values.saga is None and self._listed_saga(state) is None
 
-    def unchecked(self, state: RunState, memory: Memory) -> Collection[Step]:
+    def unchecked(self, state: RunState, local_values: LocalValues) -> Collection[Step]:
         """Returns the steps that have changed since `note_checked`, or all of them if the definitions have."""
         position, outlines = self._checked.get(state, (0, None))
-        if outlines is None or outlines != _outlines(memory):
+        if outlines is None or outlines != _outlines(local_values):
             return state.steps.values()
         return [step for step in state.steps.values() if step.revision > position]
 
-    def note_checked(self, state: RunState, memory: Memory) -> None:
-        """Notes that a scope's steps fit the tools in `memory`, and have their gates."""
-        self._checked[state] = state.seq, _outlines(memory)
+    def note_checked(self, state: RunState, local_values: LocalValues) -> None:
+        """Notes that a scope's steps fit the tools in `local_values`, and have their gates."""
+        self._checked[state] = state.seq, _outlines(local_values)
 
-    def obstacle(self, state: RunState, memory: Memory, *, entering: bool = False) -> str | None:
+    def incompatibility(self, state: RunState, local_values: LocalValues, *, entering: bool = False) -> str | None:
         """Why this process cannot move that run. A caller who is `entering` a scope may bring its tools along."""
         if reason := self.missing_policy(state):
             return reason
@@ -179,10 +184,10 @@ class Registry:
             if saga is None and reason is None:
                 return f"this run of saga {state.start.saga!r} {_OTHER_CODE.format(what='saga', option='sagas')}"
             return reason
-        for step in _open_steps(state, self.unchecked(state, memory) if entering else None):
+        for step in _open_steps(state, self.unchecked(state, local_values) if entering else None):
             name = step.declared.tool
-            if (tool := memory.tools.get(name)) is not None:
-                if reason := self._step_obstacle(step, tool, memory):
+            if (tool := local_values.tools.get(name)) is not None:
+                if reason := self._step_incompatibility(step, tool, local_values):
                     return reason
             elif not (entering and (name in self.tools or name in self._called) and _can_wait_for_caller(step)):
                 return self.missing_tool(step)
@@ -194,10 +199,10 @@ class Registry:
             return "it began under a policy, and this orchestrator has none. Give it Orchestrator(policy=...)."
         return None
 
-    def tool_obstacle(self, state: RunState, tool: Tool, memory: Memory) -> str | None:
+    def tool_incompatibility(self, state: RunState, tool: Tool, local_values: LocalValues) -> str | None:
         """Why that tool cannot serve a scope's steps of its name."""
         steps = (step for step in _open_steps(state) if step.declared.tool == tool.name)
-        return next(filter(None, (self._step_obstacle(step, tool, memory) for step in steps)), None)
+        return next(filter(None, (self._step_incompatibility(step, tool, local_values) for step in steps)), None)
 
     def missing_tool(self, step: Step) -> str:
         name = step.declared.tool
@@ -205,11 +210,11 @@ class Registry:
             return f"step {step.name!r} {_OTHER_CODE.format(what=f'tool {name!r}', option='tools')}"
         return f"tool {name!r} is not registered here. Add it to Orchestrator(tools=[...]), and recover again."
 
-    def _step_obstacle(self, step: Step, tool: Tool, memory: Memory) -> str | None:
+    def _step_incompatibility(self, step: Step, tool: Tool, local_values: LocalValues) -> str | None:
         try:
             reason = step_incompatibility(step, tool, tool.scope_rules)
             needed = tool.unrecorded & tool.named_by_hooks
-            tool.check_provided(needed - set(SELF if tool.name in memory.selves else ()), self.provide)
+            tool.check_provided(needed - set(SELF if tool.name in local_values.selves else ()), self.provide)
         except DefinitionError as error:
             return f"{error}."
         if reason:
@@ -225,52 +230,56 @@ class Registry:
         made = any(form.captures.made(code, run_id) for form in self._forms[name])
         return made and (owner is None or owner.made(owners_code, run_id))
 
-    def _own(self, state: RunState) -> Memory | None:
+    def _own(self, state: RunState) -> LocalValues | None:
         key = state.id, state.start.nonce
         return self._unfinished.get(key) or self._sharing.get(key) or self._finished.get(key)
 
-    def _keep(self, state: RunState, memory: Memory) -> None:
-        kept, saga = self._unfinished, memory.saga
+    def _keep(self, state: RunState, local_values: LocalValues) -> None:
+        kept, saga = self._unfinished, local_values.saga
         if state.finished:
             kept = self._finished
         elif saga is not None and self._first_given.setdefault((saga.name, saga.version), saga) is saga:
             kept = self._sharing
-        kept[state.id, state.start.nonce] = memory
+        kept[state.id, state.start.nonce] = local_values
         self._drop(state, but_from=kept)
 
-    def _drop(self, state: RunState, but_from: _Memories | None = None) -> None:
+    def _drop(self, state: RunState, but_from: _LocalValuesByRun | None = None) -> None:
         for kept in (self._unfinished, self._sharing, self._finished):
             if kept is not but_from:
                 kept.pop((state.id, state.start.nonce), None)
 
-    def _has_its_own(self, memory: Memory) -> bool:
+    def _has_its_own(self, local_values: LocalValues) -> bool:
         """Whether the listed definitions alone could not `undo` the run."""
-        for name, tool in memory.tools.items():
+        for name, tool in local_values.tools.items():
             listed = self.tools.get(name)
             if listed is None or listed.wrapper is not tool.wrapper:
                 return True
-            if listed.owner is not None and memory.selves.get(name, listed.owner) is not listed.owner:
+            if listed.owner is not None and local_values.selves.get(name, listed.owner) is not listed.owner:
                 return True
-        return memory.saga is not None
+        return local_values.saga is not None
 
 
-def _outlines(memory: Memory) -> object:
-    return {name: outline(tool) for name, tool in memory.tools.items()}, set(memory.selves)
+def _outlines(local_values: LocalValues) -> object:
+    return {name: outline(tool) for name, tool in local_values.tools.items()}, set(local_values.selves)
 
 
-def added_gates(
-    state: RunState, steps: Iterable[Step], now: float, saga: Saga | None, memory: Memory
+def tightening_events(
+    state: RunState, steps: Iterable[Step], now: float, saga: Saga | None, local_values: LocalValues
 ) -> list[ev.Event]:
     """A definition that does not fit the run adds no gate, or the one that does fit would no longer."""
-    gates = gates_to_add(state, now, saga, memory.tools, steps)
-    if not gates:
-        return gates
+    preconditions = specs_to_tighten(state, now, saga, local_values.tools, steps)
+    if not preconditions:
+        return preconditions
     if saga is not None:
         options = (each for tool in saga.tools.values() for each in (tool, *tool.alternatives))
         provided = {name for each in options for name in each.unrecorded}  # a lack of `provide` does not matter here
-        return [] if saga_incompatibility(state, saga, {*provided, *SELF}) else gates
-    tools = ((step, memory.tools.get(step.declared.tool)) for step in _open_steps(state))
-    return [] if any(tool and step_incompatibility(step, tool, tool.scope_rules) for step, tool in tools) else gates
+        return [] if saga_incompatibility(state, saga, {*provided, *SELF}) else preconditions
+    tools = ((step, local_values.tools.get(step.declared.tool)) for step in _open_steps(state))
+    return (
+        []
+        if any(tool and step_incompatibility(step, tool, tool.scope_rules) for step, tool in tools)
+        else preconditions
+    )
 
 
 def _open_steps(state: RunState, among: Iterable[Step] | None = None) -> Iterator[Step]:

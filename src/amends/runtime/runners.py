@@ -9,10 +9,10 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from amends.core.rules import DEFAULT_TIMEOUT
-from amends.definition.job import Caller, Job
+from amends.core.spec import DEFAULT_TIMEOUT
 from amends.engine.requests import Reply, Wait
 from amends.errors import AmendsError
+from amends.execute.invocation import Caller, Invocation
 from amends.runtime.background import GRACE, BackgroundCall
 from amends.runtime.clock import Clock, SystemClock
 from amends.runtime.live import LiveRun
@@ -30,13 +30,13 @@ class Runner(Protocol):
     writes_here: bool  # A commit is written on the thread that asks for it.
     moves_runs_together: bool  # Recovery may spawn several runs at once.
 
-    def runs_here(self, job: Job, unattended: bool) -> bool:
+    def runs_here(self, invocation: Invocation, unattended: bool) -> bool:
         """Tells whether the driver's own thread makes the call. An `unattended` run has no caller to notice a hang."""
 
-    def perform(self, run: LiveRun, job: Job, caller: Caller) -> Coroutine[Any, Any, Reply]:
+    def perform(self, run: LiveRun, invocation: Invocation, caller: Caller) -> Coroutine[Any, Any, Reply]:
         """Runs a job, which calls each of the user's functions through `caller`."""
 
-    async def start_on_thread(self, call: BackgroundCall, job: Job, task: Task) -> None:
+    async def start_on_thread(self, call: BackgroundCall, invocation: Invocation, task: Task) -> None:
         """Returns once a thread has the call, or once the call has been withdrawn for want of one."""
 
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
@@ -79,8 +79,12 @@ class _Standard(ABC):
     @abstractmethod
     def waiter(self) -> Waiter: ...
 
-    def perform(self, run: LiveRun, job: Job, caller: Caller) -> Coroutine[Any, Any, Reply]:
-        return _traced(run, job, caller) if run.span and job.request.hook == "attempt" else job.run(caller)
+    def perform(self, run: LiveRun, invocation: Invocation, caller: Caller) -> Coroutine[Any, Any, Reply]:
+        return (
+            _traced(run, invocation, caller)
+            if run.span and invocation.request.hook == "attempt"
+            else invocation.run(caller)
+        )
 
     async def wait(self, run: LiveRun, request: Wait) -> None:
         until, clock = request.until, self.clock
@@ -136,10 +140,12 @@ class SyncRunner(_Standard):
     async def shielded(self, work: Coroutine[Any, Any, object]) -> None:
         await work
 
-    def runs_here(self, job: Job, unattended: bool) -> bool:
-        return not (job.is_async or job.has_own_timeout or (unattended and job.timeout is not None))
+    def runs_here(self, invocation: Invocation, unattended: bool) -> bool:
+        return not (
+            invocation.is_async or invocation.has_own_timeout or (unattended and invocation.timeout is not None)
+        )
 
-    async def start_on_thread(self, call: BackgroundCall, job: Job, task: Task) -> None:
+    async def start_on_thread(self, call: BackgroundCall, invocation: Invocation, task: Task) -> None:
         if not self.pool.try_submit(task):
             task()
 
@@ -173,20 +179,20 @@ class AsyncRunner(_Standard):
     async def shielded(self, work: Coroutine[Any, Any, object]) -> None:
         await shielded(work)
 
-    def runs_here(self, job: Job, unattended: bool) -> bool:
+    def runs_here(self, invocation: Invocation, unattended: bool) -> bool:
         return False
 
-    async def start_on_thread(self, call: BackgroundCall, job: Job, task: Task) -> None:
+    async def start_on_thread(self, call: BackgroundCall, invocation: Invocation, task: Task) -> None:
         """An attempt's deadline is already recorded, so waiting for a thread may use up only part of its timeout.
 
         After a third, the call gets a thread beyond the pool's bound. If the system has given none by half, the attempt
         is withdrawn, and the run makes another.
         """
-        timeout = job.timeout or DEFAULT_TIMEOUT
+        timeout = invocation.timeout or DEFAULT_TIMEOUT
         if self.pool.submit(task, "call") or await call.until_begun(self.waiter(), timeout / 3):
             return
         self.pool.submit(task)
-        if not await call.until_begun(self.waiter(), None if job.request.late is None else timeout / 6):
+        if not await call.until_begun(self.waiter(), None if invocation.request.late is None else timeout / 6):
             call.withdraw()
 
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
@@ -194,9 +200,9 @@ class AsyncRunner(_Standard):
         return running_loop() or (home if home and home.is_running() else self._own_loop())
 
 
-async def _traced(run: LiveRun, job: Job, caller: Caller) -> Reply:
+async def _traced(run: LiveRun, invocation: Invocation, caller: Caller) -> Reply:
     assert run.span is not None
-    with run.span.attempt(job.request.step, job.request.kind, job.request.attempt) as span:
-        reply = await job.run(caller)
+    with run.span.attempt(invocation.request.step, invocation.request.kind, invocation.request.attempt) as span:
+        reply = await invocation.run(caller)
         span.ended(reply.ending)
     return reply

@@ -5,13 +5,12 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from amends.core.agenda import Agenda
+from amends.core.scheduler import Scheduler
 from amends.core.state import RunState
-from amends.core.verdicts import FINAL, status
-from amends.definition.compatibility import saga_incompatibility
-from amends.definition.options import label
-from amends.definition.saga import Saga
-from amends.definition.values import Unstorable, untyped
+from amends.core.status import FINAL, status
+from amends.define.compatibility import saga_incompatibility
+from amends.define.options import label
+from amends.define.saga import Saga
 from amends.engine.drive import drive
 from amends.engine.resume import resume
 from amends.errors import InvalidInput, Paused, RunMismatch, RunNotFound, SagaFailed
@@ -19,9 +18,10 @@ from amends.ledger.protocol import PRUNED, Stored
 from amends.report.model import Report
 from amends.runtime.blocking import claim
 from amends.runtime.driver import Driver
-from amends.runtime.host import RunManager
 from amends.runtime.live import AlreadyStarted, LiveRun
+from amends.runtime.manager import RunManager
 from amends.runtime.threads import run_sync, running_loop
+from amends.values.codec import Unstorable, untyped
 
 
 def run_id_or_new(run_id: str | None, now: float) -> str:
@@ -38,15 +38,15 @@ def store_context(context: Any) -> Any:
         raise InvalidInput(f"the context cannot be stored: {error}; keep ids in it, and use provide=") from None
 
 
-def read_existing(host: RunManager, run_id: str, saga: Saga | None, context: Any) -> tuple[Stored, RunState]:
+def read_existing(manager: RunManager, run_id: str, saga: Saga | None, context: Any) -> tuple[Stored, RunState]:
     """The run with that id, if it is a run of that saga, or a scope, with that context."""
-    host.check_open()
-    stored = host.ledger.read(run_id)
+    manager.check_open()
+    stored = manager.ledger.read(run_id)
     if stored is None:
         raise RunNotFound(f"there is no run {run_id!r}")
     if stored.summary.status == PRUNED:
         raise RunMismatch(f"run {run_id!r} finished and was pruned, and its id stays taken; use a new one")
-    state = host.state_of(stored)
+    state = manager.state_of(stored)
     check_same_kind(state, saga, context)
     return stored, state
 
@@ -101,10 +101,10 @@ class Submission:
 
 
 class SagaCall(Submission):
-    def __init__(self, host: RunManager, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
-        host.registry.check_saga(saga)
-        super().__init__(saga, input, run_id, context, host.clock.now())
-        self.host = host
+    def __init__(self, manager: RunManager, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
+        manager.registry.check_saga(saga)
+        super().__init__(saga, input, run_id, context, manager.clock.now())
+        self.manager = manager
 
     async def start(self, driver: Driver) -> str:
         while not self.may_exist or await driver.runner.blocking(self._existing) is None:
@@ -115,32 +115,32 @@ class SagaCall(Submission):
                 if run.span is not None and run.stored_seq:
                     run.span.end("running")
             if run.halt is None:
-                self.host.wake_workers()
+                self.manager.wake_workers()
                 break
-            self.host.registry.disown(run.state, run.bindings.memory)
+            self.manager.registry.disown(run.state, run.bindings.local_values)
             self.may_exist = True
         return self.run_id
 
     async def run(self, driver: Driver, check: bool, detach: bool = False) -> Report:
-        host = self.host
-        run = found = await driver.runner.blocking(self._take, partial(abandon, host)) if self.may_exist else None
+        manager = self.manager
+        run = found = await driver.runner.blocking(self._take, partial(abandon, manager)) if self.may_exist else None
         try:
             if isinstance(found, Report):
                 return checked(found, None) if check else found
             run = found or self._create(owned=True)
             run.loop = running_loop()
-            procedure = drive(run) if found is None else resume(run, host.dead_workers(run), for_caller=True)
-            report = await host.run_owned(driver, run, procedure, caller=True, detach=detach)
+            procedure = drive(run) if found is None else resume(run, manager.dead_workers(run), for_caller=True)
+            report = await manager.run_owned(driver, run, procedure, caller=True, detach=detach)
         except AlreadyStarted:  # Another caller created it just now.
             if isinstance(run, LiveRun):
-                host.registry.disown(run.state, run.bindings.memory)
+                manager.registry.disown(run.state, run.bindings.local_values)
             self.may_exist = True
             return await self.run(driver, check, detach)
         finally:
             if isinstance(run, LiveRun) and not run.driven:  # An interrupt came before anything would release it.
-                await host.release(driver, run)
+                await manager.release(driver, run)
         try:
-            for name in run.agenda.paused:
+            for name in run.scheduler.paused:
                 if (reply := run.replies.get(name)) and reply.exception and not isinstance(reply.exception, Paused):
                     raise reply.exception  # the framework that raised it is waiting to catch it
             return checked(report, run) if check else report
@@ -148,15 +148,15 @@ class SagaCall(Submission):
             run.replies.clear()  # their tracebacks lead back to the run, which only the collector could then free
 
     def _create(self, owned: bool) -> LiveRun:
-        host, saga = self.host, self.saga
-        code = host.registry.code_of_saga(saga, self.run_id)
-        run = host.create(self.run_id, saga, owned, code=code, **self.start_fields())
-        host.registry.adopt_saga(run.state, run.bindings.memory, saga)
+        manager, saga = self.manager, self.saga
+        code = manager.registry.code_of_saga(saga, self.run_id)
+        run = manager.create(self.run_id, saga, owned, code=code, **self.start_fields())
+        manager.registry.adopt_saga(run.state, run.bindings.local_values, saga)
         return run
 
     def _existing(self) -> tuple[Stored, RunState] | None:
         try:
-            stored, state = read_existing(self.host, self.run_id, self.saga, self.context)
+            stored, state = read_existing(self.manager, self.run_id, self.saga, self.context)
         except RunNotFound:
             if self.refusal is not None:
                 raise self.refusal from None
@@ -165,25 +165,25 @@ class SagaCall(Submission):
         return stored, state
 
     def _take(self) -> LiveRun | Report | None:
-        host, registry = self.host, self.host.registry
+        manager, registry = self.manager, self.manager.registry
         if (existing := self._existing()) is None:
             return None
         stored, state = existing
-        agenda = Agenda(state)
-        if status(agenda) in FINAL:
-            return host.report(agenda)
+        scheduler = Scheduler(state)
+        if status(scheduler) in FINAL:
+            return manager.report(scheduler)
         saga = self.saga if state.start.version == self.saga.version else registry.saga_of(state)
-        if obstacle := registry.missing_policy(state) or saga_incompatibility(state, saga, registry.provide):
-            raise RunMismatch(f"run {self.run_id!r} cannot go on: {obstacle}")
+        if incompatibility := registry.missing_policy(state) or saga_incompatibility(state, saga, registry.provide):
+            raise RunMismatch(f"run {self.run_id!r} cannot go on: {incompatibility}")
         if saga is self.saga:
-            registry.adopt_saga(state, registry.memory_of(state), saga)
-        return claim(host, stored, state)
+            registry.adopt_saga(state, registry.local_values_of(state), saga)
+        return claim(manager, stored, state)
 
 
-def abandon(host: RunManager, taken: object) -> None:
+def abandon(manager: RunManager, taken: object) -> None:
     """For a run that was claimed just as its caller was cancelled."""
     if isinstance(taken, LiveRun):
-        run_sync(host.release(host.sync, taken))
+        run_sync(manager.release(manager.sync, taken))
 
 
 def checked(report: Report, run: LiveRun | None) -> Report:

@@ -9,27 +9,27 @@ from types import FrameType, TracebackType
 from typing import Any, Protocol, Self, TypeVar, cast
 
 from amends.core import events as ev
-from amends.core.agenda import Agenda
-from amends.core.matching import Visit
+from amends.core.matching import ScopeEntry
+from amends.core.scheduler import Scheduler
 from amends.core.state import RunState
-from amends.core.verdicts import FINAL, status
-from amends.definition.context import Current, Place, place
-from amends.definition.faults import storable
-from amends.definition.frames import holding_generator
-from amends.definition.frameworks import is_pause
-from amends.definition.function import is_async
-from amends.definition.options import Duration, of_type, seconds
-from amends.definition.redaction import redact
-from amends.definition.tool import Tool
+from amends.core.status import FINAL, status
+from amends.define.context import CallHandler, Current, call_handler
+from amends.define.frames import holding_generator
+from amends.define.frameworks import is_pause
+from amends.define.function import is_async
+from amends.define.options import Duration, of_type, seconds
+from amends.define.tool import Tool
 from amends.engine.scope import begin, come_back, leave, refusals
 from amends.errors import AmendsError, NestedCall, RunClosed, RunMismatch
+from amends.execute.error_info import storable
+from amends.execute.redaction import redact
 from amends.ledger.protocol import Stored
 from amends.report.model import Approval, Entry, Report
-from amends.runtime.blocking import claim, entry_obstacle
+from amends.runtime.blocking import claim, entry_incompatibility
 from amends.runtime.committer import CommitRequest
 from amends.runtime.driver import Driver
-from amends.runtime.host import INTERRUPTS, RunManager
 from amends.runtime.live import AlreadyStarted, LiveRun
+from amends.runtime.manager import INTERRUPTS, RunManager
 from amends.runtime.sagas import abandon, check_same_kind, failure, read_existing, run_id_or_new, store_context
 from amends.runtime.scope_calls import ScopeCalls
 from amends.runtime.threads import run_sync, running_loop
@@ -39,12 +39,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def check_not_nested(what: str, independent: bool, entering: "Scope | None" = None) -> None:
     """Refuse to begin a run inside a step or an open scope, whose turning back would not reach it."""
-    if of_type(what, "independent", independent, bool) or (here := place.get()) is None:
+    if of_type(what, "independent", independent, bool) or (here := call_handler.get()) is None:
         return
     scope = getattr(here, "scope", here)  # an integration may stand between a tool and its scope
     if isinstance(here, Current) and here._in_step:
         outer = f"{here.step or 'a hook'} of run {here.run_id!r}"
-    elif isinstance(scope, Scope) and not scope._visit.over and not scope._is_same_run(entering):
+    elif isinstance(scope, Scope) and not scope._entry.over and not scope._is_same_run(entering):
         outer = f"the open scope of run {scope.run_id!r}"
     else:
         return
@@ -75,7 +75,7 @@ class Scope:
     def __init__(
         self,
         orchestrator: ScopeOwner,
-        host: RunManager,
+        manager: RunManager,
         run_id: str | None,
         atomic: bool,
         replay: bool | None,
@@ -84,16 +84,16 @@ class Scope:
         independent: bool = False,
     ) -> None:
         self.orchestrator = orchestrator
-        self._host = host
-        self.run_id = run_id_or_new(run_id, host.clock.now())
+        self._manager = manager
+        self.run_id = run_id_or_new(run_id, manager.clock.now())
         self._atomic = of_type("scope", "atomic", atomic, bool)
         self._replay = None if replay is None else of_type("scope", "replay", replay, bool)
         self._context = store_context(context)
         self._deadline = None if deadline is None else seconds("scope", "deadline", deadline)
         self._independent = of_type("scope", "independent", independent, bool)
         self._run: LiveRun | None = None
-        self._visit = Visit(1, self._replay)
-        self._calls = ScopeCalls(host.registry, self._visit)
+        self._entry = ScopeEntry(1, self._replay)
+        self._calls = ScopeCalls(manager.registry, self._entry)
         self._aborted = False
         self._suspensions: set[Hashable] = set()
         self._in_generator = False
@@ -133,14 +133,14 @@ class Scope:
 
         A generator that `fn` returns runs in this scope too, and so do the threads and tasks that it starts.
         """
-        bound_in = place.get()
+        bound_in = call_handler.get()
 
-        def here() -> Place:
-            steps = (each for each in (place.get(), bound_in) if isinstance(each, Current))
+        def here() -> CallHandler:
+            steps = (each for each in (call_handler.get(), bound_in) if isinstance(each, Current))
             return next((step for step in steps if step.run_id == self.run_id), self)
 
         def bound(*args: Any, **kwargs: Any) -> Any:
-            return place.run(here(), partial(fn, *args, **kwargs))
+            return call_handler.run(here(), partial(fn, *args, **kwargs))
 
         async def abound(*args: Any, **kwargs: Any) -> Any:
             return await bound(*args, **kwargs)
@@ -149,38 +149,38 @@ class Scope:
 
     def redact(self, text: str) -> str:
         """Error text without the secrets of this scope's calls, and without any URL's password and query values."""
-        return redact(text, self._live.bindings.memory.all_secrets())
+        return redact(text, self._live.bindings.local_values.all_secrets())
 
     def __enter__(self) -> Self:
-        run_sync(self._enter(self._host.sync, holding_generator(sys._getframe())))
+        run_sync(self._enter(self._manager.sync, holding_generator(sys._getframe())))
         return self
 
     async def __aenter__(self) -> Self:
-        await self._enter(self._host.aio, holding_generator(sys._getframe()))
+        await self._enter(self._manager.aio, holding_generator(sys._getframe()))
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool | None:
         try:
-            return run_sync(self._exit(self._host.sync, error))
+            return run_sync(self._exit(self._manager.sync, error))
         except KeyboardInterrupt as interrupt:
             if not self._live.driven:  # It came before anything would release the run.
                 with suppress(RuntimeError):  # The context may have been left already.
                     self._leave_context()
-                self._visit.over = True
-                run_sync(self._exit(self._host.sync, interrupt))
+                self._entry.over = True
+                run_sync(self._exit(self._manager.sync, interrupt))
             raise
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, tb: TracebackType | None) -> bool | None:
-        return await self._exit(self._host.aio, error)
+        return await self._exit(self._manager.aio, error)
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return run_sync(self._calls.make(self._host.sync, self._live, tool, args, kwargs))()
+        return run_sync(self._calls.make(self._manager.sync, self._live, tool, args, kwargs))()
 
     async def acall(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, loop = self._live, asyncio.get_running_loop()
         run.callers.append(loop)
         try:
-            return (await self._calls.make(self._host.aio, run, tool, args, kwargs))()
+            return (await self._calls.make(self._manager.aio, run, tool, args, kwargs))()
         finally:
             run.callers.remove(loop)
 
@@ -192,7 +192,7 @@ class Scope:
 
     def _check_inside(self) -> LiveRun:
         run = self._live
-        if self._visit.over:
+        if self._entry.over:
             raise RunClosed(f"the scope of run {self.run_id!r} has ended")
         return run
 
@@ -200,15 +200,15 @@ class Scope:
         """A second entry of one run is not nested. The run's lease decides whether it gets in."""
         if other is None or other.run_id != self.run_id:
             return False
-        ours, theirs = self._host.ledger, other._host.ledger
+        ours, theirs = self._manager.ledger, other._manager.ledger
         return ours is theirs or (ours.location is not None and ours.location == theirs.location)
 
     def _declare(self, events: Callable[[RunState, float], list[ev.Event]]) -> None:
-        run, driver = self._check_inside(), self._host.sync
+        run, driver = self._check_inside(), self._manager.sync
         with run.lock:
             run.check()
             if run.state.phase == "open":
-                for event in events(run.state, self._host.clock.now()):
+                for event in events(run.state, self._manager.clock.now()):
                     run.emit(event, fact=True)
         if running_loop() is None:
             run_sync(driver.drive(run, run.commit()))
@@ -219,64 +219,64 @@ class Scope:
         if self._run is not None:
             raise AmendsError(f"this scope was already entered; call scope({self.run_id!r}) again to go on")
         check_not_nested("a scope", self._independent, self)
-        host, now = self._host, self._host.clock.now()
+        manager, now = self._manager, self._manager.clock.now()
         deadline = None if self._deadline is None else now + self._deadline
         run: LiveRun | None = None
         try:
-            if self.run_id in host.recent:
-                run = await driver.runner.blocking(self._take_recent, partial(abandon, host))
+            if self.run_id in manager.recent:
+                run = await driver.runner.blocking(self._take_recent, partial(abandon, manager))
             is_new = run is None
             if run is None:
                 start = {"at": now, "atomic": self._atomic, "context": self._context, "deadline": deadline}
-                run = host.create(self.run_id, None, True, **start)
+                run = manager.create(self.run_id, None, True, **start)
                 try:
                     await driver.drive(run, begin(run))
                 except AlreadyStarted:
-                    await host.release(driver, run)
-                    run, is_new = await driver.runner.blocking(self._take_stored, partial(abandon, host)), False
+                    await manager.release(driver, run)
+                    run, is_new = await driver.runner.blocking(self._take_stored, partial(abandon, manager)), False
             if not is_new:
                 run.loop = running_loop()
                 if not run.released:
-                    await driver.drive(run, come_back(run, host.dead_workers(run), deadline))
-            self._leave_context, self._in_generator = place.enter(self, generator), generator is not None
-            self._run, self._visit.entry = run, run.state.scope.entry + (run.state.phase != "open")
+                    await driver.drive(run, come_back(run, manager.dead_workers(run), deadline))
+            self._leave_context, self._in_generator = call_handler.enter(self, generator), generator is not None
+            self._run, self._entry.number = run, run.state.scope.entry + (run.state.phase != "open")
         except BaseException:
             if run is not None and not run.driven:
-                await host.release(driver, run)
+                await manager.release(driver, run)
             raise
 
     def _take_recent(self) -> LiveRun | None:
-        self._host.check_open()
-        if (kept := self._host.recent.take(self.run_id)) is None:
+        self._manager.check_open()
+        if (kept := self._manager.recent.take(self.run_id)) is None:
             return None
-        stored, agenda = kept
-        check_same_kind(agenda.state, None, self._context)
-        return self._take(stored, agenda)
+        stored, scheduler = kept
+        check_same_kind(scheduler.state, None, self._context)
+        return self._take(stored, scheduler)
 
     def _take_stored(self) -> LiveRun:
-        stored, state = read_existing(self._host, self.run_id, None, self._context)
-        return self._take(stored, Agenda(state))
+        stored, state = read_existing(self._manager, self.run_id, None, self._context)
+        return self._take(stored, Scheduler(state))
 
-    def _take(self, stored: Stored, agenda: Agenda) -> LiveRun:
-        host, registry, state = self._host, self._host.registry, agenda.state
+    def _take(self, stored: Stored, scheduler: Scheduler) -> LiveRun:
+        manager, registry, state = self._manager, self._manager.registry, scheduler.state
         if state.start.atomic != self._atomic:
             raise RunMismatch(f"run {self.run_id!r} began with atomic={state.start.atomic}; enter it the same way")
-        memory = registry.memory_of(state)
-        if status(agenda) in FINAL:  # it can only replay, which needs no lease
-            return host.open(state, stored, None, None, memory)
-        if obstacle := entry_obstacle(registry, state, memory):
-            raise RunMismatch(f"run {self.run_id!r} cannot be entered: {obstacle}")
-        run = claim(host, stored, state)
-        run.reuse(agenda)
-        registry.note_checked(state, memory)
+        local_values = registry.local_values_of(state)
+        if status(scheduler) in FINAL:  # it can only replay, which needs no lease
+            return manager.open(state, stored, None, None, local_values)
+        if incompatibility := entry_incompatibility(registry, state, local_values):
+            raise RunMismatch(f"run {self.run_id!r} cannot be entered: {incompatibility}")
+        run = claim(manager, stored, state)
+        run.reuse(scheduler)
+        registry.note_checked(state, local_values)
         return run
 
     async def _exit(self, driver: Driver, error: BaseException | None) -> bool | None:
-        host, run = self._host, self._live
-        if not self._visit.over:
+        manager, run = self._manager, self._live
+        if not self._entry.over:
             self._leave_context()
         with run.lock:
-            self._visit.over = True
+            self._entry.over = True
         if run.driven:  # The orchestrator was closed, and has released it.
             if error is None:
                 run.check()
@@ -284,16 +284,16 @@ class Scope:
         # A coroutine that is closed cannot await, and an interpreter that is exiting can start no thread.
         closed = isinstance(error, GeneratorExit) and self._in_generator and not sys.is_finalizing()
         if error is not None and (closed or isinstance(error, INTERRUPTS)):
-            await driver.runner.shielded(host.turn_back(driver, run, error))
+            await driver.runner.shielded(manager.turn_back(driver, run, error))
             return None
         if error is not None and not isinstance(error, Exception):
-            await host.release(driver, run)
+            await manager.release(driver, run)
             return None
-        self._visit.suspended = bool(self._suspensions) or (error is not None and is_pause(error))
+        self._entry.suspended = bool(self._suspensions) or (error is not None and is_pause(error))
         reason = None if error is None else storable(self.redact(f"{type(error).__name__} was raised: {error}"), 300)
-        report = await host.run_owned(driver, run, leave(run, self._visit, reason), caller=True)
+        report = await manager.run_owned(driver, run, leave(run, self._entry, reason), caller=True)
         if report.status == "waiting":
-            host.recent.keep(run)
+            manager.recent.keep(run)
         if error is not None:
             if self._aborted and isinstance(error, RunClosed):
                 return True

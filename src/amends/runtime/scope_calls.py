@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from amends.core.matching import ToolCall, Visit
+from amends.core.matching import ScopeEntry, ToolCall
 from amends.core.step import Step
-from amends.definition.arguments import SELF, Arguments
-from amends.definition.captures import Captures, contradict, marks
-from amends.definition.compatibility import gates_to_add, outline
-from amends.definition.context import CallSite, call_site
-from amends.definition.faults import storable
-from amends.definition.targets import subject_of_call
-from amends.definition.tool import Tool
+from amends.define.arguments import SELF, Arguments
+from amends.define.captures import Captures, contradict, marks
+from amends.define.compatibility import outline, specs_to_tighten
+from amends.define.context import CallSite, call_site
+from amends.define.tool import Tool
 from amends.engine.scope import call_tool
 from amends.errors import DefinitionError, RunMismatch
+from amends.execute.error_info import storable
+from amends.execute.targets import subject_of_call
 from amends.runtime.answers import answer
 from amends.runtime.driver import Driver
 from amends.runtime.earlier_calls import EarlierCalls
@@ -25,8 +25,8 @@ _NO_SITE = CallSite()
 
 
 class ScopeCalls:
-    def __init__(self, registry: Registry, visit: Visit) -> None:
-        self._registry, self._visit = registry, visit
+    def __init__(self, registry: Registry, entry: ScopeEntry) -> None:
+        self._registry, self._entry = registry, entry
         self._tools: dict[str, Tool] = {}
         self._selves: dict[str, object] = {}
         self._codes: dict[str, tuple[str | None, str | None]] = {}
@@ -36,7 +36,7 @@ class ScopeCalls:
         self, driver: Driver, run: LiveRun, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], Any]:
         """Returns what gives the caller its result or raises its error, outside this coroutine."""
-        site, memory = call_site.get() or _NO_SITE, run.bindings.memory
+        site, local_values = call_site.get() or _NO_SITE, run.bindings.local_values
         arguments, given = Arguments(tool, run.state.start.nonce), tool.by_name(args, kwargs)
         stored, passed = arguments.store(given)
         code, captured = self._admit(run, tool, passed)
@@ -47,7 +47,7 @@ class ScopeCalls:
         call_id = None if site.id is None else storable(str(site.id), 255)
         fingerprint = arguments.fingerprint(stored)
         alike: dict[str, Step] = {}
-        if self._visit.entry > 1 and not self._visit.over:
+        if self._entry.number > 1 and not self._entry.over:
             earlier = self._earlier_calls(run, tool, arguments)
             alike = earlier.alike(arguments, stored)
             fingerprint = earlier.fingerprint(arguments, stored, fingerprint, call_id, alike)
@@ -56,7 +56,7 @@ class ScopeCalls:
             tool.scope_rules, stored, fingerprint, call_id, tool.defer, site.proposal, code, captured, subject
         )
         if (alike or call_id is not None or run.state.in_doubt) and not tool.read_only:
-            if (checked := replay_or_refuse(run, self._visit, tool, arguments, call, alike)) is None:
+            if (checked := replay_or_refuse(run, self._entry, tool, arguments, call, alike)) is None:
                 return lambda: None
             call = checked
         names: list[str] = []
@@ -66,14 +66,14 @@ class ScopeCalls:
                 site.on_replay(step.name)
             names.append(step.name)
             if step.action.verdict != "succeeded":
-                memory.arguments.pop(step.name, None)
+                local_values.arguments.pop(step.name, None)
             if passed:  # a step that is done keeps the objects that it was done with
-                memory.arguments.setdefault(step.name, passed)
+                local_values.arguments.setdefault(step.name, passed)
 
         token = call_site.set(None)
-        memory.arriving[id(stored)] = passed
+        local_values.arriving[id(stored)] = passed
         try:
-            found = await driver.drive(run, call_tool(run, self._visit, call, matched))
+            found = await driver.drive(run, call_tool(run, self._entry, call, matched))
             if found.ambiguous and site.reruns and any(map(site.reruns, found.step.call_ids)):
                 found = found._replace(ambiguous=False)
                 matched(found.step)
@@ -82,7 +82,7 @@ class ScopeCalls:
                 run.cancels.get(name, lambda: None)()
             raise
         finally:
-            del memory.arriving[id(stored)]
+            del local_values.arriving[id(stored)]
             call_site.reset(token)
         with run.lock:
             return answer(run, tool, found, site.proposal)
@@ -97,7 +97,7 @@ class ScopeCalls:
                 earlier = EarlierCalls(shape, state.start.format)
             with run.lock:
                 changed = [step for step in state.steps.values() if step.revision > earlier.position]
-            steps = [step for step in changed if step.declared.tool == name and step.added_in < self._visit.entry]
+            steps = [step for step in changed if step.declared.tool == name and step.added_in < self._entry.number]
             earlier.add(arguments, steps)
             earlier.position = state.scope.entered_at
             self._earlier[name] = known[name] = earlier
@@ -105,7 +105,7 @@ class ScopeCalls:
 
     def _admit(self, run: LiveRun, tool: Tool, passed: dict[str, Any]) -> tuple[str | None, str | None]:
         """Refuses a tool that could not be compensated later. Returns its steps' `code` and `captured`."""
-        memory, registry, name = run.bindings.memory, self._registry, tool.name
+        local_values, registry, name = run.bindings.local_values, self._registry, tool.name
         codes = self._codes.get(name) or self._identify(run, tool, next((passed[n] for n in SELF if n in passed), None))
         if self._tools.setdefault(name, tool) is not tool:
             raise DefinitionError(f"run {run.id!r} already has another tool named {name!r}; use name=")
@@ -117,11 +117,11 @@ class ScopeCalls:
             for parameter in passed.keys() & SELF:
                 if self._selves.setdefault(name, passed[parameter]) is not passed[parameter]:
                     raise DefinitionError(f"{tool.where}: one run uses one `self` per tool, and this is a second")
-                memory.selves[name] = passed[parameter]
+                local_values.selves[name] = passed[parameter]
         if name not in self._codes:
-            if name in run.state.tools and name not in memory.tools:
+            if name in run.state.tools and name not in local_values.tools:
                 self._fit_to_earlier_steps(run, tool)
-            registry.adopt_tool(run.state, memory, tool)
+            registry.adopt_tool(run.state, local_values, tool)
             self._codes[name] = codes
         return codes
 
@@ -145,7 +145,7 @@ class ScopeCalls:
         with run.lock:
             if run.released:
                 return
-            if reason := self._registry.tool_obstacle(run.state, tool, run.bindings.memory):
+            if reason := self._registry.tool_incompatibility(run.state, tool, run.bindings.local_values):
                 raise RunMismatch(f"run {run.id!r} cannot go on: {reason}")
-            for event in gates_to_add(run.state, run.bindings.now(), None, {tool.name: tool}):
+            for event in specs_to_tighten(run.state, run.bindings.now(), None, {tool.name: tool}):
                 run.emit(event, fact=True)

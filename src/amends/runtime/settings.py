@@ -5,8 +5,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from amends.definition.function import signature
-from amends.definition.options import Amount, Duration, amount, seconds
+from amends.define.function import signature
+from amends.define.options import Amount, Duration, amount, seconds
 from amends.engine.run import Settings
 from amends.errors import DefinitionError
 

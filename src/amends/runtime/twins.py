@@ -7,13 +7,13 @@ any other call, except where an equal call would have been taken for a repeat.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from amends.core.matching import ToolCall, Visit, match
+from amends.core.matching import ScopeEntry, ToolCall, match
 from amends.core.scope import split_call_id
 from amends.core.state import RunState
 from amends.core.step import Step
 from amends.core.values import plain
-from amends.definition.arguments import Arguments, kind_of
-from amends.definition.tool import Tool
+from amends.define.arguments import Arguments, kind_of
+from amends.define.tool import Tool
 from amends.engine.scope import closed_because
 from amends.errors import AmbiguousCall, OutcomeUnknown
 from amends.report import advice
@@ -28,7 +28,7 @@ class _Candidate(NamedTuple):
 
 
 def replay_or_refuse(
-    run: LiveRun, visit: Visit, tool: Tool, arguments: Arguments, call: ToolCall, earlier: Iterable[str]
+    run: LiveRun, entry: ScopeEntry, tool: Tool, arguments: Arguments, call: ToolCall, earlier: Iterable[str]
 ) -> ToolCall | None:
     """Returns the call, with its twin's fingerprint if it surely replays that. Raises if it may repeat its twin.
 
@@ -36,9 +36,9 @@ def replay_or_refuse(
     """
     with run.lock:
         state = run.state
-        if visit.over or closed_because(run) or match(state, visit, call, None, {}):
+        if entry.over or closed_because(run) or match(state, entry, call, None, {}):
             return call
-        candidates = _candidates(run, visit, call, earlier)
+        candidates = _candidates(run, entry, call, earlier)
     for step, same_id, unreplayed in candidates:
         stored = step.arguments or {}
         if not (names := arguments.twin_differences(stored, call.arguments, state.start.format)):
@@ -47,11 +47,11 @@ def replay_or_refuse(
         if secrets:  # Only a turn makes an id sure: some providers use the same ids in every reply.
             is_sure = unreplayed and call.call_id in step.call_ids and all(split_call_id(call.call_id or ""))
         else:
-            is_sure = same_id or (unreplayed and bool(visit.replay))
+            is_sure = same_id or (unreplayed and bool(entry.replay))
         twin = call._replace(fingerprint=step.fingerprint)
         with run.lock:
             happened = step.action.verdict == "succeeded"
-            if happened and is_sure and (found := match(state, visit, twin, None, {})) and not found.ambiguous:
+            if happened and is_sure and (found := match(state, entry, twin, None, {})) and not found.ambiguous:
                 return twin
         if call.proposal:
             return None
@@ -63,10 +63,10 @@ def replay_or_refuse(
     return call
 
 
-def _candidates(run: LiveRun, visit: Visit, call: ToolCall, earlier: Iterable[str]) -> list[_Candidate]:
+def _candidates(run: LiveRun, entry: ScopeEntry, call: ToolCall, earlier: Iterable[str]) -> list[_Candidate]:
     """The other steps that have or may yet have an effect, and that the call would repeat if it were equal."""
     state = run.state
-    with_id = _with_call_id(state, visit, call.call_id) if call.call_id is not None else {}
+    with_id = _with_call_id(state, entry, call.call_id) if call.call_id is not None else {}
     from_before = (step for each in earlier for step in state.scope.by_fingerprint.get(each, ()))
     in_doubt = {name: step for name, step in state.in_doubt.items() if name not in run.busy}
     found = []
@@ -75,17 +75,17 @@ def _candidates(run: LiveRun, visit: Visit, call: ToolCall, earlier: Iterable[st
         is_due = action.verdict is None and (step.deferred or (action.attempts and not action.paused))
         if step.group != call.rules.tool or step.fingerprint == call.fingerprint:
             continue
-        replayed = name in visit.told or (step.deferred and step.nth < visit.counted[step.fingerprint])
-        unreplayed = step.added_in < visit.entry and not replayed
-        is_repeated = name in with_id or name in in_doubt or (unreplayed and visit.replay is not False)
+        replayed = name in entry.told or (step.deferred and step.nth < entry.counted[step.fingerprint])
+        unreplayed = step.added_in < entry.number and not replayed
+        is_repeated = name in with_id or name in in_doubt or (unreplayed and entry.replay is not False)
         if is_repeated and (action.may_have_effect or is_due):
             found.append(_Candidate(step, name in with_id, unreplayed))
     return found
 
 
-def _with_call_id(state: RunState, visit: Visit, id: str) -> dict[str, Step]:
+def _with_call_id(state: RunState, entry: ScopeEntry, id: str) -> dict[str, Step]:
     """An empty id is shared by all the calls of its turn, so within an entry it shows no repeat."""
     bare, by_id = split_call_id(id)[1], state.scope.by_call_id
-    steps = [step for step in by_id.get(id, ()) if bare or step.added_in < visit.entry]
-    steps += (step for step in by_id.get(bare, ()) if step.added_in < visit.entry)
+    steps = [step for step in by_id.get(id, ()) if bare or step.added_in < entry.number]
+    steps += (step for step in by_id.get(bare, ()) if step.added_in < entry.number)
     return {step.name: step for step in steps}

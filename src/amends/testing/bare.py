@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from amends.adapters import Current, Tool, place
+from amends.adapters import Current, Tool, call_handler
 
 
 class _Bare(Current):
@@ -13,11 +13,11 @@ class _Bare(Current):
 
     @contextmanager
     def _inside(self, tool: Tool) -> Iterator[None]:
-        token = place.set(Current(self.run_id, tool.name, self.key, 1, context=self.context))
+        token = call_handler.set(Current(self.run_id, tool.name, self.key, 1, context=self.context))
         try:
             yield
         finally:
-            place.reset(token)
+            call_handler.reset(token)
 
     def call(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._inside(tool):
@@ -31,8 +31,8 @@ class _Bare(Current):
 @contextmanager
 def bare(*, key: str | None = None, context: Any = None) -> Iterator[None]:
     """Lets tools run unrecorded, with `current()` working."""
-    token = place.set(_Bare("bare", "bare", key or str(uuid.uuid4()), 1, context=context))
+    token = call_handler.set(_Bare("bare", "bare", key or str(uuid.uuid4()), 1, context=context))
     try:
         yield
     finally:
-        place.reset(token)
+        call_handler.reset(token)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NoReturn, cast
 
 from amends import Approval, Failed, Ledger, LedgerError, Orchestrator
-from amends.adapters.runner import DEFAULT_TIMEOUT, Caller, Job, Reply, StepJob, with_runners
+from amends.adapters.runner import DEFAULT_TIMEOUT, Caller, Invocation, Reply, StepInvocation, with_runners
 from amends.ledger.protocol import Rejected, Write
 from amends.testing import schedule as faults
 from amends.testing.case import Case
@@ -70,7 +70,7 @@ class Process:
             clock=timeline,
         )
         self.timeline, self._schedule, self._errors = timeline, schedule, errors
-        self._jobs = 0
+        self._invocations = 0
         self._quiet = threading.Condition()
         self.orchestrator = with_runners(orchestrator, partial(explorer_runners, self))
 
@@ -81,33 +81,37 @@ class Process:
     def await_calls(self) -> None:
         """An agent's other calls are real, and a crash does not stop them."""
         with self._quiet:
-            self._quiet.wait_for(lambda: not self._jobs)
+            self._quiet.wait_for(lambda: not self._invocations)
 
-    async def perform(self, job: Job, caller: Caller) -> Reply:
-        request = job.request
+    async def perform(self, invocation: Invocation, caller: Caller) -> Reply:
+        request = invocation.request
         struck = False
 
         async def call(function: Callable[[], Any], is_async: bool) -> Any:
             nonlocal struck
             self.check_alive()
-            if not (isinstance(job, StepJob) and request.hook == "attempt" and _is_the_call(job, function)):
+            if not (
+                isinstance(invocation, StepInvocation)
+                and request.hook == "attempt"
+                and _is_the_call(invocation, function)
+            ):
                 return await caller(function, is_async)
             if request.attempt > MOST_TRIES:
                 self.endless = request.step
                 self._die()
-            what = self._schedule.reach(request.step, job.tool.name, request.kind, pivot=job.tool.pivot)
+            what = self._schedule.reach(request.step, invocation.tool.name, request.kind, pivot=invocation.tool.pivot)
             if what is None:
                 return await caller(function, is_async)
             struck = True
-            return await self._strike(what, job, caller, function, is_async)
+            return await self._strike(what, invocation, caller, function, is_async)
 
         with self._quiet:
-            self._jobs += 1
+            self._invocations += 1
         try:
-            reply = await job.run(call)
+            reply = await invocation.run(call)
         finally:
             with self._quiet:
-                self._jobs -= 1
+                self._invocations -= 1
                 self._quiet.notify_all()
         if request.hook not in _MAY_SAY_NO:
             where = (request.step, request.kind, request.hook)
@@ -118,13 +122,13 @@ class Process:
         return reply
 
     async def _strike(
-        self, what: str, job: StepJob, caller: Caller, function: Callable[[], Any], is_async: bool
+        self, what: str, invocation: StepInvocation, caller: Caller, function: Callable[[], Any], is_async: bool
     ) -> NoReturn:
         """The errors are raised where the function's own would be, so that `classify` and `fails_on` see them."""
         if what == faults.REFUSAL:
             raise Failed("the service refused (injected)")
         if what == faults.LATE:
-            rules = job.call.rules()  # With no `settle` given, its margin counts from the attempt's deadline.
+            rules = invocation.call.rules()  # With no `settle` given, its margin counts from the attempt's deadline.
             waited = rules.timeout or (DEFAULT_TIMEOUT if rules.lands_until_deadline else 0.0)
             await caller(partial(self.timeline.time_out, function, waited, rules.settle), False)
             raise TimeoutError("no reply came in time (injected)")
@@ -140,6 +144,6 @@ class Process:
         raise Crash
 
 
-def _is_the_call(job: StepJob, function: Callable[[], Any]) -> bool:
+def _is_the_call(invocation: StepInvocation, function: Callable[[], Any]) -> bool:
     """An attempt also calls hooks, and functions that provide its clients."""
-    return getattr(partial(function).func, "__self__", None) is job.call.function
+    return getattr(partial(function).func, "__self__", None) is invocation.call.function

@@ -9,7 +9,7 @@ from types import coroutine
 from typing import Any, Protocol
 
 from amends import Clock
-from amends.adapters.runner import Caller, Job, LiveRun, Pool, Reply, Runner, Wait, standard_runners
+from amends.adapters.runner import Caller, Invocation, LiveRun, Pool, Reply, Runner, Wait, standard_runners
 from amends.testing.timeline import Timeline
 
 
@@ -18,7 +18,7 @@ class FaultyProcess(Protocol):
 
     timeline: Timeline
 
-    async def perform(self, job: Job, caller: Caller) -> Reply: ...
+    async def perform(self, invocation: Invocation, caller: Caller) -> Reply: ...
 
     def check_alive(self) -> None: ...
 
@@ -39,8 +39,8 @@ class _VirtualTimeRunner:
         self.start_on_thread, self.blocking = standard.start_on_thread, standard.blocking
         self.waiter, self.until_change, self.shielded = standard.waiter, standard.until_change, standard.shielded
 
-    def runs_here(self, job: Job, unattended: bool) -> bool:
-        return self._standard.runs_here(job, unattended)
+    def runs_here(self, invocation: Invocation, unattended: bool) -> bool:
+        return self._standard.runs_here(invocation, unattended)
 
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
         return self._standard.loop_for(run)
@@ -48,8 +48,8 @@ class _VirtualTimeRunner:
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
         self._standard.spawn(work)
 
-    async def perform(self, run: LiveRun, job: Job, caller: Caller) -> Reply:
-        return await self._process.perform(job, caller)
+    async def perform(self, run: LiveRun, invocation: Invocation, caller: Caller) -> Reply:
+        return await self._process.perform(invocation, caller)
 
     async def wait(self, run: LiveRun, request: Wait) -> None:
         until = request.until
@@ -70,7 +70,7 @@ class _OrderedRunner(_VirtualTimeRunner):
         self._branches: list[tuple[float, int, Coroutine[Any, Any, object]]] = []
         self._turns = itertools.count()
 
-    def runs_here(self, job: Job, unattended: bool) -> bool:
+    def runs_here(self, invocation: Invocation, unattended: bool) -> bool:
         return True
 
     def loop_for(self, run: LiveRun) -> asyncio.AbstractEventLoop:
@@ -79,10 +79,10 @@ class _OrderedRunner(_VirtualTimeRunner):
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
         heappush(self._branches, (self._timeline.now(), next(self._turns), work))
 
-    async def perform(self, run: LiveRun, job: Job, caller: Caller) -> Reply:
-        if self._in_branch and job.request.hook == "attempt":
+    async def perform(self, run: LiveRun, invocation: Invocation, caller: Caller) -> Reply:
+        if self._in_branch and invocation.request.hook == "attempt":
             await _give_way(self._timeline.now())
-        return await super().perform(run, job, caller)
+        return await super().perform(run, invocation, caller)
 
     async def wait(self, run: LiveRun, request: Wait) -> None:
         if self._in_branch:

@@ -88,7 +88,7 @@ def test_4_a_compensation_times_out_and_resumes_under_the_same_key(book, tempora
         if getattr(entry.event, "outcome", None) == "overdue":
             overdue.set()
 
-    monkeypatch.setattr("amends.definition.call.DEFAULT_TIMEOUT", 2.0)  # the example leaves it at 30 s
+    monkeypatch.setattr("amends.define.call.DEFAULT_TIMEOUT", 2.0)  # the example leaves it at 30 s
     report, services, _ = book({"airline": Stalls, "hotel": NoRooms}, on_event=on_event)
     assert overdue.is_set()
     assert (report.status, services.standing()) == ("compensated", {})
@@ -177,7 +177,7 @@ def test_a_worker_is_killed_after_charging_and_another_finishes_the_trip(tempora
 
 
 def test_a_worker_is_killed_while_compensating_and_another_finishes_that(temporal, tmp_path, monkeypatch):
-    monkeypatch.setattr("amends.definition.call.DEFAULT_TIMEOUT", 4.0)  # the repeat waits this out
+    monkeypatch.setattr("amends.define.call.DEFAULT_TIMEOUT", 4.0)  # the repeat waits this out
     services = FAULTS["declined"].services(tmp_path)
     victim = temporal.worker_process("crash-undoing", tmp_path, timeout=4.0)
     temporal.start(saga := trip_saga(services), OSAKA, run_id=temporal.id)
@@ -191,7 +191,7 @@ def test_a_worker_is_killed_while_compensating_and_another_finishes_that(tempora
 
 
 def test_a_frozen_worker_is_not_overlapped_and_its_late_outcome_counts(temporal, tmp_path, monkeypatch):
-    monkeypatch.setattr("amends.definition.call.DEFAULT_TIMEOUT", 600.0)  # however slow the test, it is not yet over
+    monkeypatch.setattr("amends.define.call.DEFAULT_TIMEOUT", 600.0)  # however slow the test, it is not yet over
     services = Services(tmp_path)
     sleeper = temporal.worker_process("frozen", tmp_path)
     temporal.start(saga := trip_saga(services), OSAKA, run_id=temporal.id)

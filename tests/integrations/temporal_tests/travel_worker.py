@@ -9,7 +9,7 @@ from datetime import timedelta
 from temporalio.client import Client
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
-from amends.definition import call
+from amends.define import call
 from amends.integrations.temporal import AmendsPlugin
 from examples.travel_booking.faults import FAULTS, CardDeclined, Fault
 from examples.travel_booking.saga import trip_saga

@@ -17,7 +17,7 @@ from mcp.server.mcpserver.resolve import returns_input_required
 from mcp.types import CallToolRequestParams
 
 from amends import Deferred, DefinitionError, Orchestrator, Scope
-from amends.adapters import Duration, Tool, place, running_loop, seconds
+from amends.adapters import Duration, Tool, call_handler, running_loop, seconds
 from amends.integrations.mcp.abandoned import AbandonedCall
 from amends.integrations.mcp.controls import control_tools, explain
 from amends.integrations.mcp.open_scope import OpenScope
@@ -42,7 +42,7 @@ class Amends(Extension):
 
     def tools(self) -> Sequence[ToolBinding]:
         def session() -> Session:
-            here = place.get()
+            here = call_handler.get()
             if not isinstance(here, _Request):
                 raise ToolError("this tool works only in a client's request")
             return here.session()
@@ -72,7 +72,7 @@ class Amends(Extension):
     ) -> HandlerResult:
         ledger = self._orchestrator.ledger.location
         request = _Request(lambda: ctx.extension_state(self)(self._name(ctx)), ctx.meta, ledger)
-        token = place.set(request)
+        token = call_handler.set(request)
         try:
             async with anyio.create_task_group() as group:
                 group.start_soon(request.watch)
@@ -83,7 +83,7 @@ class Amends(Extension):
                 request.over.set()
             await anyio.lowlevel.checkpoint_if_cancelled()  # an abandoned request must not be answered after all
         finally:
-            place.reset(token)
+            call_handler.reset(token)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

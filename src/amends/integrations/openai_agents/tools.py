@@ -16,7 +16,7 @@ from agents.tool_context import ToolContext
 from agents.tool_guardrails import ToolGuardrailFunctionOutput, ToolInputGuardrail, ToolInputGuardrailData
 
 from amends import ApprovalRequired, DefinitionError, NoActiveRun, Scope
-from amends.adapters import Tool, place, private_names, tool_of
+from amends.adapters import Tool, call_handler, private_names, tool_of
 from amends.adapters.agents import Decorate, ModelCall, OptionsByName, active_scope, advice, protect_each, withdraw
 from amends.integrations.openai_agents.turns import Turns, current_turns
 
@@ -112,7 +112,7 @@ class ProtectedTool(FunctionTool):
 
     def _scope_and_turns(self) -> tuple[Scope, Turns] | None:
         """Raises for a missing scope or the wrong runner here, where the SDK does not swallow the error."""
-        if self._step and place.get() is None:
+        if self._step and call_handler.get() is None:
             raise NoActiveRun(f"{self.name} was not called: run the agent inside `with orchestrator.scope():`")
         if (scope := active_scope()) is None:
             return None

@@ -162,7 +162,7 @@ class TemporalOrchestrator:
                 f"saga {saga.name!r}: its input, context and steps take {len(journal.text):,} bytes, and a run on"
                 f" Temporal can start with {messages.LARGE:,}; pass ids, not contents, or split the saga"
             )
-        self._registry.adopt_saga(journal.state(), engine.Memory(), saga)
+        self._registry.adopt_saga(journal.state(), engine.LocalValues(), saga)
         return Snapshot().carrying(journal)
 
     async def _nonce(self, submission: Submission) -> str:
@@ -257,5 +257,5 @@ class TemporalOrchestrator:
             )
 
     def _report(self, found: Execution) -> Report:
-        obstacle = _TERMINATED if found.terminated else found.snapshot.obstacle
-        return report_of(found.state, time.time(), self._client.namespace, found.handle.id, obstacle)
+        incompatibility = _TERMINATED if found.terminated else found.snapshot.incompatibility
+        return report_of(found.state, time.time(), self._client.namespace, found.handle.id, incompatibility)

@@ -15,7 +15,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from amends import RunMismatch
-from amends.adapters.driver import FINAL, Agenda, Journal, RunState, status
+from amends.adapters.driver import FINAL, Journal, RunState, Scheduler, status
 from amends.integrations.temporal import messages
 from amends.integrations.temporal.messages import Snapshot
 from amends.integrations.temporal.old_history import read_old_execution
@@ -43,7 +43,7 @@ class Execution:
 
     @cached_property
     def finished(self) -> bool:
-        return status(Agenda(self.state)) in FINAL
+        return status(Scheduler(self.state)) in FINAL
 
     @property
     def terminated(self) -> bool:

@@ -46,7 +46,7 @@ class Snapshot(msgspec.Struct, kw_only=True, omit_defaults=True):
     """
 
     status: str = ""
-    obstacle: str | None = None
+    incompatibility: str | None = None
     idle: bool = False  # Nothing more can be done now.
     times_idle: int = 0
     announced: int = 0  # `on_event` has had this many events.

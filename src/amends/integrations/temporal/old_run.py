@@ -15,7 +15,7 @@ from amends import DecisionError, LedgerError
 from amends.adapters import driver as engine
 from amends.adapters.driver import Answer, Decision, Invoke, Journal, Kind, Procedure, Reply, Step, ev
 
-_INTERRUPTED = Reply("overdue", error=ev.Fault(message="it was interrupted"))
+_INTERRUPTED = Reply("overdue", error=ev.ErrorInfo(message="it was interrupted"))
 _WITHDRAWN = Reply("withdrawn", delay=0.0)
 _RETRIED_HOOKS = ("snapshot", "reread", "cost")  # Format 1 asked no other precondition again.
 
@@ -81,7 +81,7 @@ class OldRun:
             self.run.emit(engine.upgrade_event(gate | {"at": self.run.now}, ()))
 
     def resume(self) -> None:
-        if self.run.agenda.current().paused and not (self._is_calling() or self.run.agenda.moving):
+        if self.run.scheduler.current().paused and not (self._is_calling() or self.run.scheduler.ready):
             self.run.emit(ev.Entered(at=self.run.now))
 
     def decide(self, decision: Decision) -> None:
@@ -110,15 +110,15 @@ class OldRun:
             if intent is None or (intent.kind, intent.key) != (what, request.get("key", intent.key)):
                 raise UnreadableRun(self._run_id, f"today's rules would not have made the {what} of {name!r}")
         elif hook == "on_attention":
-            activity.needs = tuple(engine.unnoticed(run.agenda))
+            activity.needs = tuple(engine.unnoticed(run.scheduler))
         self._activities[number] = activity
 
     def _step_named(self, prefix: str) -> str:
         run = self.run
         names = [name for name in run.state.steps if name[:24].lstrip() == prefix]
         if len(names) > 1:
-            first = None if run.state.start.parallel else run.agenda.current().first(run.now)
-            names = [name for name in names if (name == first.name if first else name in run.agenda.current().moving)]
+            first = None if run.state.start.parallel else run.scheduler.advance_to(run.now).first()
+            names = [name for name in names if (name == first.name if first else name in run.scheduler.current().ready)]
         if len(names) != 1:
             raise UnreadableRun(self._run_id, f"it does not say which step {prefix!r} stands for")
         return names[0]
@@ -170,7 +170,7 @@ class OldRun:
         elif hook == "on_attention" and reply.ending == "succeeded":
             run.emit(ev.Noticed(at=run.now, needs=activity.needs))
         elif hook == "approver" and reply.value is not None:
-            for asked in (each for each in engine.pending_approvals(run.agenda) if each.step == name):
+            for asked in (each for each in engine.pending_approvals(run.scheduler) if each.step == name):
                 with suppress(DecisionError):  # It expired while the approver was being asked.
                     decision = Decision(decision="approve" if reply.value else "reject", id=asked.id, by="approver")
                     run.emit(decision.events(self.journal, run.now)[0])
@@ -186,7 +186,7 @@ class OldRun:
     def _looked_up(self, step: Step, asked_at: float, reply: Reply) -> None:
         """In format 1, "no trace" counted once `settle` had passed since the attempt ended."""
         run = self.run
-        call = step.call(engine.next_move(run.state, step).kind)
+        call = step.call(engine.next_action(run.state, step).kind)
         settles_at = max((attempt.ended + call.rules.settle for attempt in call.doubts), default=0.0)
         found: dict[str, Any]
         if reply.ending == "succeeded":
@@ -215,39 +215,42 @@ class OldRun:
                 return
         while self._admitted and (parallel or not waiting):
             run.emit_follow_ups()
-            step, changes = run.agenda.current().first(run.now, waiting), run.changes
+            step, changes = run.scheduler.advance_to(run.now).first(waiting), run.changes
             if step is None:
                 break
-            move = run.agenda.moving[step.name]
-            if any(run.agenda.level(name) < run.agenda.level(step.name) for name in waiting & run.agenda.moving.keys()):
+            planned = run.scheduler.ready[step.name]
+            if any(
+                run.scheduler.level(name) < run.scheduler.level(step.name)
+                for name in waiting & run.scheduler.ready.keys()
+            ):
                 break
-            if move.what == "attempt":
-                if move.at <= run.now:
-                    self._begin_attempt(step, move.kind)
-            elif move.what != "lookup":
-                self._serve(engine.make_move(run, step, move))
+            if planned.what == "attempt":
+                if planned.at <= run.now:
+                    self._begin_attempt(step, planned.kind)
+            elif planned.what != "lookup":
+                self._serve(engine.carry_out(run, step, planned))
             if run.changes == changes or step.name in self._unscheduled:
                 waiting.add(step.name)
         for name in waiting:
-            run.agenda.current().offer(name)
+            run.scheduler.current().offer(name)
 
     def _begin_attempt(self, step: Step, kind: Kind) -> None:
         """Emits an intent if the recorded answers meet the call's preconditions, or else what they led to."""
         run, call = self.run, step.call(kind)
-        gates, timeout = engine.Gates(run, step, call), call.rules.timeout
-        with suppress(engine.Shut):
-            if self._serve(gates.judge(gates.until_approval + gates.after_approval)):
+        preconditions, timeout = engine.Preconditions(run, step, call), call.rules.timeout
+        with suppress(engine.PreconditionUnmet):
+            if self._serve(preconditions.judge(preconditions.until_approval + preconditions.after_approval)):
                 intent = self._unscheduled[step.name] = ev.Intent(
                     at=run.now,
                     step=step.name,
                     kind=kind,
                     attempt=step.serial + 1,
-                    key=call.history[-1].key if call.history else gates.key,  # A person's retry kept the key.
+                    key=call.history[-1].key if call.history else preconditions.key,  # A person's retry kept the key.
                     worker="temporal:0",
                     deadline=None if timeout is None else run.now + run.settings.queueing + timeout,
-                    arguments=gates.new_arguments,
-                    snapshot=gates.snapshot,
-                    cost=gates.cost,
+                    arguments=preconditions.new_arguments,
+                    snapshot=preconditions.snapshot,
+                    cost=preconditions.cost,
                 )
                 run.emit(intent)
 

@@ -4,7 +4,7 @@ import json
 import shlex
 
 from amends import Report, Todo
-from amends.adapters.driver import Agenda, RunState, build_report, when
+from amends.adapters.driver import RunState, Scheduler, build_report, when
 
 _OWN_WORDS = {
     "add --result with its result as JSON": 'add its result to the input, as "result"',
@@ -14,8 +14,10 @@ _OWN_WORDS = {
 }
 
 
-def report_of(state: RunState, now: float, namespace: str, workflow_id: str, obstacle: str | None = None) -> Report:
-    report, target = build_report(Agenda(state), now, None, obstacle), (namespace, workflow_id)
+def report_of(
+    state: RunState, now: float, namespace: str, workflow_id: str, incompatibility: str | None = None
+) -> Report:
+    report, target = build_report(Scheduler(state), now, None, incompatibility), (namespace, workflow_id)
     for position, todo in enumerate(report.todo):
         commands = {choice: _command(*target, todo, choice) for choice in todo.commands}
         report.todo[position] = todo.model_copy(update={"text": _text(todo, report), "commands": commands})

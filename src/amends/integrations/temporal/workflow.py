@@ -28,7 +28,7 @@ class RunWorkflow:
     def __init__(self, given: RawValue) -> None:
         self._given, self._start = given, unpack(given, Snapshot)
         self._run_id = workflow.info().workflow_id.removesuffix(messages.UNDO)
-        self._obstacle: str | None = None
+        self._incompatibility: str | None = None
         self._loaded, self._idle, self._times_idle = asyncio.Event(), asyncio.Event(), self._start.times_idle
         self._has_caller = self._ending = self._finished = False
         if text := self._start.text:
@@ -77,7 +77,7 @@ class RunWorkflow:
         driver, run = self._driver, self._driver.run
         while True:
             idle, wake_at = await self._drive_once()
-            self._finished = idle and run.is_quiet and engine.status(run.agenda) in engine.FINAL
+            self._finished = idle and run.is_quiet and engine.status(run.scheduler) in engine.FINAL
             if self._finished or driver.history_is_full():
                 break
             if idle:
@@ -108,24 +108,24 @@ class RunWorkflow:
         driver, run = self._driver, self._driver.run
         for_caller, self._has_caller = self._has_caller, False
         if len(self._journal.text) > 2 * messages.BUDGET:
-            self._obstacle = _TOO_LARGE
+            self._incompatibility = _TOO_LARGE
             return True, None
         seen, admitting = run.changes, partial(workflow.execute_local_activity, start_to_close_timeout=_A_MINUTE)
         admission = unpack(await admitting(messages.ADMIT, raw(self._journal.text), result_type=RawValue), Admission)
-        self._obstacle = obstacle = admission.obstacle
-        driver.adopt([msgspec.structs.replace(gate, at=workflow.time()) for gate in admission.gates])
-        if obstacle is None:
+        self._incompatibility = incompatibility = admission.incompatibility
+        driver.adopt([msgspec.structs.replace(gate, at=workflow.time()) for gate in admission.preconditions])
+        if incompatibility is None:
             idle = await driver.drive(admission, engine.resume(run, for_caller=for_caller))
         elif run.changes != seen:  # A decision came while the worker was being asked, and may lift the obstacle.
             idle = False
         else:
             is_due = admission.blocked_from is not None and admission.blocked_from <= workflow.time()
-            idle = await driver.drive(admission, engine.block(run, obstacle) if is_due else engine.notify(run))
-        driver.stalls = driver.stalls + 1 if obstacle or not idle else 0
-        now, wake_at = workflow.time(), engine.next_timer(run.agenda)
+            idle = await driver.drive(admission, engine.block(run, incompatibility) if is_due else engine.notify(run))
+        driver.stalls = driver.stalls + 1 if incompatibility or not idle else 0
+        now, wake_at = workflow.time(), engine.next_timer(run.scheduler)
         if driver.stalls:
             return idle, now + min(60.0, 0.25 * 2.0 ** min(driver.stalls, 8))
-        if run.settings.has_on_attention and engine.unnoticed(run.agenda):  # It raised, and must be told again.
+        if run.settings.has_on_attention and engine.unnoticed(run.scheduler):  # It raised, and must be told again.
             return idle, min(wake_at or now + 60, now + 60)
         return idle, wake_at
 
@@ -133,7 +133,7 @@ class RunWorkflow:
         info, reached = workflow.info(), self._journal.status()
         return Snapshot(
             status=reached,
-            obstacle=None if reached in engine.FINAL else self._obstacle,
+            incompatibility=None if reached in engine.FINAL else self._incompatibility,
             idle=self._finished if self._ending else self._idle.is_set(),
             times_idle=self._times_idle,
             announced=self._driver.announced,
@@ -185,7 +185,9 @@ class RunWorkflow:
         if not self._loaded.is_set():
             raise ApplicationError("the run is still reading its earlier events; ask again")
         info = workflow.info()
-        report = report_of(self._journal.state(), workflow.time(), info.namespace, info.workflow_id, self._obstacle)
+        report = report_of(
+            self._journal.state(), workflow.time(), info.namespace, info.workflow_id, self._incompatibility
+        )
         if len(text := report.model_dump_json().encode()) > messages.LARGE:
             raise ApplicationError("the report is too large for one query; read it with TemporalOrchestrator.areport")
         return raw(text, b"json/plain")

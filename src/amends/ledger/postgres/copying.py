@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from amends.core.verdicts import UNFINISHED
+from amends.core.status import UNFINISHED
 from amends.errors import LedgerError
 from amends.ledger.postgres.ledger import Key, PostgresLedger
 from amends.ledger.protocol import Record, Stored

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from amends.core.verdicts import FINAL, UNFINISHED
+from amends.core.status import FINAL, UNFINISHED
 from amends.errors import LedgerError
 from amends.ledger.protocol import Rejected, Stored, Summary, Write, tombstone
 from amends.ledger.rows import FORMAT, unpack

@@ -1,0 +1,1 @@
+"""What users declare: sagas, tools and their options."""

@@ -1,1 +1,0 @@
-"""What users declare, and how their functions are called."""

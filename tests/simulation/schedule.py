@@ -252,7 +252,7 @@ class Schedule:
 
 def _stored_text(who, event):
     hidden = ("at", "type", "step", "kind", "rules", "steps", "worker", "error", "nonce", "leased", "fingerprint")
-    hidden += ("confirmed_late", "values", "target", "code", "note")
+    hidden += ("confirmed_late", "values", "target", "code", "captured", "note")
     details = {name: value for name, value in event.items() if name not in hidden}
     details |= {name: round(at - START, 3) for name, at in details.items() if type(at) is float and at >= START}
     details |= {"key": event["key"][:8]} if event.get("key") else {}

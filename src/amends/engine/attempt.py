@@ -47,12 +47,13 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
     run.emit(intent)
     rebases = run.rebases
     request = request_for(run, step, step.call(call.kind), "attempt")
+    request.deadline = intent.deadline
     request.late = record = partial(record_outcome, run, intent, step.rules.read_only)
     try:
         yield from run.commit()
         if run.now - intent.at > min(_LONGEST_DELAY, run.settings.lease / 2) and _own_attempt(run, intent):
             # This write also proves that we have not lost the run while we were held up.
-            deadline = _deadline(run, call)
+            request.deadline = deadline = _deadline(run, call)
             delayed = ev.Delayed(at=run.now, step=step.name, kind=call.kind, attempt=intent.attempt, deadline=deadline)
             run.emit(delayed, fact=True)
             yield Commit()

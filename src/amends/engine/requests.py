@@ -74,6 +74,7 @@ class Invoke:
     forced: bool = False
     subject: Any = None  # whatever else this hook is about
     late: Callable[[Reply], None] | None = None  # Only an attempt has this, and `Run.deliver` calls it.
+    deadline: float | None = None  # The ledger holds this deadline for an attempt.
 
 
 Request = Commit | Wait | Spawn | Invoke

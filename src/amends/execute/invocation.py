@@ -37,7 +37,7 @@ class Invocation:
     async def run(self, caller: Caller) -> Reply:
         bindings, request = self.bindings, self.request
         self.caller, self.handling = caller, sys.exception()
-        self.deadline = None if self.timeout is None else bindings.now() + self.timeout
+        self.deadline = None if self.timeout is None else self._deadline(self.timeout)
         here = Current(
             bindings.run_id,
             request.step,
@@ -58,6 +58,11 @@ class Invocation:
         finally:
             here._in_step = False  # a task that the step left behind still has `here` in its context
             call_handler.reset(token)
+
+    def _deadline(self, timeout: float) -> float:
+        """Keeps to the deadline that the run counts on, unless that would take over half of a short timeout."""
+        now = self.bindings.now()
+        return min(now + timeout, max(self.request.deadline or now + timeout, now + timeout / 2))
 
     async def serve(self) -> Reply:
         raise NotImplementedError

@@ -9,6 +9,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
+from amends.core.spec import DEFAULT_TIMEOUT
 from amends.engine.requests import Reply
 from amends.execute.invocation import Invocation
 from amends.runtime.clock import monotonic
@@ -46,19 +47,21 @@ class BackgroundCall:
         self._created_at = monotonic()
 
     def _begin(self) -> bool:
-        """Returns False if the call was withdrawn first, or if another thread has begun it."""
+        """Returns False if the call is withdrawn, or if another thread has begun it."""
         with self._run.lock:
             if self.begun or self.reply is not None:
                 return False
             self.begun = True
+        invocation, waited = self._invocation, monotonic() - self._created_at
+        is_attempt = invocation.request.late is not None  # The ledger already has its deadline.
+        is_too_late = is_attempt and waited > max(_LATEST_START, (invocation.timeout or DEFAULT_TIMEOUT) / 2)
+        if is_too_late:  # Its process was held up, and a new owner may no longer expect the request to land.
+            self.complete(Reply("withdrawn", delay=0.0))
+        elif self._on_begin is not None and is_attempt and invocation.timeout is not None:
+            invocation.timeout -= int(waited * 10) / 10
         if self._on_begin is not None:
-            invocation = self._invocation
-            if (
-                invocation.request.late is not None and invocation.timeout is not None
-            ):  # The ledger already has its deadline.
-                invocation.timeout -= int((monotonic() - self._created_at) * 10) / 10
             self._on_begin.wake()
-        return True
+        return not is_too_late
 
     async def until_begun(self, waiter: Waiter, timeout: float | None) -> bool:
         """Waits for a thread to take the call from the queue. Returns False if the time ran out first."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class AmendsError(Exception):
     """The base of every error here."""
 
-    states_outcome = False  # its message already tells a tool's caller that the call was not made
+    states_outcome = False  # If true, the message already tells a tool's caller that the call was not made.
 
     def stating_outcome(self) -> Self:
         self.states_outcome = True
@@ -35,7 +35,7 @@ class Transient(AmendsError):
         if retry_after is not None and hasattr(retry_after, "total_seconds"):
             self.retry_after = retry_after.total_seconds()
         elif retry_after is not None:
-            with suppress(TypeError, ValueError):  # raising here would make a clean refusal an unknown outcome
+            with suppress(TypeError, ValueError):  # Raising here would turn a clean refusal into an unknown outcome.
                 self.retry_after = float(retry_after)
 
 

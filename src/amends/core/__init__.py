@@ -1,1 +1,1 @@
-"""The rules, as pure functions of a run's events."""
+"""The rules of sagas and scopes, as pure functions of a run's events."""

@@ -1,7 +1,8 @@
-"""The record of one attempt, and the table of how news changes it.
+"""The record of one attempt, and the table of its state transitions.
 
-A call keeps every attempt that it has made. News of an attempt changes that attempt alone, however late it comes, and
-everything else that is known of the call is worked out from the list.
+A call keeps every attempt that it has made. `News` is anything learnt about an attempt: a reply, a timeout, a lookup's
+answer or a person's word. It changes that attempt alone, however late it comes, and everything else that is known of
+the call is worked out from the list of attempts.
 """
 
 from typing import Literal
@@ -74,12 +75,13 @@ class Attempt(Struct, eq=False):
     ended: float = 0.0
     state: State = "running"
     evidence: Evidence | None = None
-    after: Reading | None = None  # The target was read like this once the attempt had applied.
-    followers: "tuple[Attempt, ...]" = ()  # These should come after it, and began before it was heard of.
-    dismissed: bool = False  # A person has dealt with whatever it left.
+    after: Reading | None = None  # The snapshot hook read this from the target once the attempt had applied.
+    # These attempts should land after this one, but began before its late outcome was known.
+    followers: "tuple[Attempt, ...]" = ()
+    dismissed: bool = False  # A person has dealt with any effect that the attempt left.
 
     def hear(self, news: News, at: float) -> bool:
-        """Applies the table. Returns whether it lists that news for this attempt's state."""
+        """Applies the transition for that news. Returns whether the table has one for this attempt's state."""
         change = TRANSITIONS.get((self.state, news))
         if change is None:
             return False
@@ -93,7 +95,7 @@ class Attempt(Struct, eq=False):
 
     @property
     def overtaken(self) -> bool:
-        """Whether it may have landed after a call that should have followed it."""
+        """Whether this attempt may have landed after a call that should have followed it."""
         return any(follower.state != "not_applied" for follower in self.followers)
 
     @property

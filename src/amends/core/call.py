@@ -1,4 +1,4 @@
-"""One call, action or compensation alike: its attempts, what they add up to, and what governs the next one."""
+"""One call, whether an action or a compensation: its attempts, its verdict, and what governs its next attempt."""
 
 from typing import Any, Literal
 
@@ -17,36 +17,36 @@ _CANCELLED = ev.ErrorInfo(message="the call was cancelled")
 
 
 class CallState(Struct, eq=False):
-    """`history` is the truth about the outside world, and `verdict` is worked out from it after each event."""
+    """The state of one call. `history` lists its attempts, and `verdict` is worked out from them after each event."""
 
     kind: Kind
     rules: CallSpec
     history: tuple[Attempt, ...] = ()
-    running: Attempt | None = None  # The owner's function has not returned yet.
-    effect: Attempt | None = None  # It was the first attempt known to have applied, and gave `result`.
+    running: Attempt | None = None  # This attempt's function has not returned yet.
+    effect: Attempt | None = None  # This is the first attempt known to have applied. It gave `result`.
     result: Any = None
-    unstored: str | None = None
+    unstored: str | None = None  # This says why the result could not be stored.
     verdict: Verdict | None = None
     finished_at: float | None = None
-    given_up: Literal["skipped", "superseded"] | None = None  # Nobody wants it any more, or another took its place.
+    given_up: Literal["skipped", "superseded"] | None = None  # The call is no longer wanted, or was replaced.
     left: bool = False  # A person chose `leave`.
 
-    # These govern the next attempt.
+    # These fields govern the next attempt.
     key: str | None = None
-    attempts: int = 0  # Those that were paused or withdrawn do not count.
-    tries: int = 0  # They count against `retry`, and a person's retry starts them anew.
+    attempts: int = 0  # Attempts that were paused or withdrawn do not count.
+    tries: int = 0  # Tries count against the `retry` option, and a person's retry resets them.
     retry_at: float | None = 0.0
     refusal: Refusal | None = None
     error: ev.ErrorInfo | None = None
     paused: bool = False
-    waited: bool = False  # The overdue attempt has had its `settle`.
-    lookups: tuple[ev.LookedUp, ...] = ()  # These settled nothing since the latest attempt came into doubt.
+    waited: bool = False  # The run has waited out `settle` for the overdue attempt.
+    lookups: tuple[ev.LookedUp, ...] = ()  # These lookups settled nothing since the latest attempt came into doubt.
     cost: str | None = None
     approval: ev.ApprovalRequested | None = None
     approver: str | None = None
     approvals: int = 0
     conflict: ev.ConflictFound | None = None
-    forced: tuple[Refusal, ...] = ()
+    forced: tuple[Refusal, ...] = ()  # A person overrode these refusals with `force`.
 
     @property
     def started_at(self) -> float | None:
@@ -54,7 +54,7 @@ class CallState(Struct, eq=False):
 
     @property
     def doubts(self) -> list[Attempt]:
-        """The attempts of which nobody knows whether they applied."""
+        """The attempts whose outcome is unknown."""
         return [attempt for attempt in self.history if attempt.in_doubt]
 
     @property
@@ -79,7 +79,7 @@ class CallState(Struct, eq=False):
 
     @property
     def lands_by(self) -> float:
-        """The time after which none of its attempts can take effect any more."""
+        """The time after which none of the call's attempts can take effect any more."""
         return max((attempt.lands_by(self.rules) for attempt in self.doubts), default=0.0)
 
     @property
@@ -89,7 +89,7 @@ class CallState(Struct, eq=False):
 
     @property
     def unanswered(self) -> bool:
-        """Whether its lookup has been asked as often as it is in one go."""
+        """Whether the lookup has used up its retries without an answer."""
         return bool(self.lookups) and self.lookups[-1].again_at is None
 
     @property
@@ -121,7 +121,7 @@ class CallState(Struct, eq=False):
                 return attempt
         return None
 
-    # The methods below take in events, and `conclude` follows each.
+    # The methods below apply events. `conclude` is called after each of them.
 
     def begin(self, intent: ev.Intent, position: int) -> None:
         self.running = Attempt(intent.attempt, intent.key, intent.worker, position, intent.at, intent.deadline)
@@ -139,7 +139,7 @@ class CallState(Struct, eq=False):
             self._reconsider_credit(attempt, NEWS_OF[ending])
         if not attempt.hear(NEWS_OF[ending], outcome.at):
             return
-        if self.key is None and attempt.may_have_applied:  # A person's retry gave up a key that is still in use.
+        if self.key is None and attempt.may_have_applied:  # A person's retry dropped a key that is still in use.
             self.key = attempt.key
         if attempt.state == "applied":
             self._succeed(attempt, outcome.result, outcome.unstored, outcome.after)
@@ -184,14 +184,14 @@ class CallState(Struct, eq=False):
             self.refusal = None
 
     def confirm(self, event: ev.Resolved, position: int, unstored: str | None) -> None:
-        """Takes a person's word that the call happened. They may have made a compensation themselves."""
+        """Records a person's word that the call happened. They may have made a compensation themselves."""
         if self.kind == "compensation" and (self.rules.idempotent or len(self.doubts) < 2):
             for attempt in self.doubts:
                 attempt.dismissed = True
         self._succeed(self._credit("happened", event.at, position), event.result, unstored, None)
 
     def rule_out(self, event: ev.Resolved) -> None:
-        """Takes a person's word that the call did not happen."""
+        """Records a person's word that the call did not happen."""
         self._tell_doubts("did_not_happen", event.at)
         self.retry_at, self.error = None, ev.ErrorInfo(message=f"{event.by} found that it did not happen")
 
@@ -207,19 +207,23 @@ class CallState(Struct, eq=False):
         self.refusal, self.given_up, self.tries, self.retry_at = None, None, 0, 0.0
 
     def dismiss_extras(self) -> None:
-        """Takes a person's word that whatever the extra attempts left has been dealt with."""
+        """Records a person's word that any effects of the extra attempts have been dealt with."""
         for attempt in self.history:
             attempt.followers = ()
         for attempt in self.extra_attempts():
             attempt.dismissed = True
 
     def drop_followers(self, ruled_out: list[Attempt], at: float) -> None:
-        """Forgets followers that were just ruled out. Should they land yet, it is after each attempt that is over."""
+        """Removes followers that were just ruled out from each attempt that can no longer land.
+
+        Should such a follower land after all, it comes after those attempts, which is the right order.
+        """
         for attempt in self.history:
             if not attempt.in_doubt or at >= attempt.lands_by(self.rules):
                 attempt.followers = tuple(each for each in attempt.followers if each not in ruled_out)
 
     def conclude(self, at: float) -> None:
+        """Works out the verdict from the attempts."""
         verdict: Verdict | None
         if self.effect is not None:
             verdict = "succeeded"
@@ -244,7 +248,10 @@ class CallState(Struct, eq=False):
             self.error = self.refusal = None
 
     def _credit(self, news: Literal["found", "happened"], at: float, position: int) -> Attempt:
-        """Returns the attempt that an effect belongs to. Among several in doubt, any may yet land, so none is it."""
+        """Returns the attempt that made an effect which a lookup or a person saw.
+
+        If several attempts are in doubt, any of them may yet land, so the effect gets a record of its own instead.
+        """
         doubts = self.doubts
         if len(doubts) == 1 and doubts[0].hear(news, at):
             return doubts[0]

@@ -1,4 +1,4 @@
-"""Whether a target is still as the run left it. Values are compared as plain JSON, without their type tags."""
+"""Detects whether someone else has changed a step's target. Values are compared as plain JSON, without type tags."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -31,10 +31,10 @@ def _was_forced_over(step: Step, found: Any) -> bool:
 
 
 def snapshot_is_safe_to_restore(step: Step, reading: Reading, steps: Iterable[Step]) -> bool:
-    """Whether the snapshot hook finds the target as the step found it or left it, or as this run has put it back.
+    """Whether the target is as the step found it, as the step left it, or as this run has restored it.
 
-    Putting it back can change it, as by a new version. That is so if a later step found it as this one left it, and
-    it now is as that step's compensation left it.
+    Restoring a target can itself change it, as by giving it a new version. So the target is also safe if a later step
+    found it as this step left it, and it is now as that later step's compensation left it.
     """
     effect, found = step.action.effect, plain(reading)
     left = plain(effect and effect.after)
@@ -59,7 +59,10 @@ def snapshot_was_undone(state: RunState, step: Step) -> bool:
 
 
 def _may_share_target(step: Step, other: Step) -> bool:
-    """A step that a person confirmed has no external id, so it may have that of any other that restores a snapshot."""
+    """Whether two steps may have acted on the same target.
+
+    A step that a person confirmed has no external id, so it may share that of any step that restores a snapshot.
+    """
     if step.target is not None and step.target == other.target:
         return True
     if not all("external_id" in each.action.rules.hooks for each in (step, other)):
@@ -70,7 +73,7 @@ def _may_share_target(step: Step, other: Step) -> bool:
 
 
 def own_later_changes(step: Step) -> Iterator[Step]:
-    """Yields later steps on the same target, up to the first that is compensated, which vouches for those after it."""
+    """Yields later steps on the same target, up to the first that is compensated, whose check covered the rest."""
     later = step.next_with_id or step.next_on_target
     while later is not None:
         yield later
@@ -80,7 +83,7 @@ def own_later_changes(step: Step) -> Iterator[Step]:
 
 
 def evidence(step: Step) -> list[Any]:
-    """Returns the stored values whose versions `unchanged` needs, in its order."""
+    """Returns the stored values whose versions `unchanged` needs, in the order that it reads them."""
     conflict = step.call("compensation").conflict
     values = [step.action.result, conflict.seen[0] if conflict and conflict.seen else None]
     for later in own_later_changes(step):

@@ -1,4 +1,4 @@
-"""People's decisions: which fit, and the events that record them."""
+"""Checks people's decisions against the state of a run, and returns the events that record them."""
 
 from typing import Any
 
@@ -22,14 +22,15 @@ DECISIONS: dict[Problem, tuple[ev.Decision, ...]] = {
 
 
 def fitting(state: RunState, planned: NextAction) -> tuple[ev.Decision, ...]:
+    """Returns the decisions that can answer a step's problem."""
     assert planned.problem is not None
     if planned.problem == "pivot" and state.compensation_began:
-        return ("leave",)  # the pivot landed late, and what came before it is already undone
+        return ("leave",)  # The pivot landed late, and the steps before it are already undone.
     return DECISIONS[planned.problem]
 
 
 def approval_id(state: RunState) -> str:
-    """Names its run, so that finding an approval needs no index."""
+    """Returns the id of the next approval. It contains the run's id, so that finding an approval needs no index."""
     return f"{state.id}:{state.seq + 1}"
 
 
@@ -99,12 +100,12 @@ def resolve(
         )
     ]
     if planned.problem == "unknown" and chosen == "leave" and not (step.fingerprint or state.pivot or state.stopped):
-        events.append(stop_for(step, now))  # an unknown pivot was all that kept the saga from turning back
+        events.append(stop_for(step, now))  # An unknown pivot was all that kept the saga from turning back.
     return events
 
 
 def _needs_result(state: RunState, step: Step) -> str | None:
-    """Returns a step that is still to run, and would fail without this one's result."""
+    """Returns the name of a step that is still to run, and would fail without this step's result."""
     if state.stopped is not None or step.rules.returns_nothing or "null" in step.rules.result_types:
         return None
     return next((other.name for other in state.steps.values() if step.name in (other.declared.uses or ())), None)

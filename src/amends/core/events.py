@@ -60,8 +60,8 @@ class Started(Event, kw_only=True):
 
     VALUES = ("input", "context", "code")
 
-    format: int = 2  # The run began in this format, whose values may be stored otherwise.
-    nonce: str  # Default keys derive from it.
+    format: int = 2  # The run began in this format, which decides how its values are stored.
+    nonce: str  # Default idempotency keys derive from the nonce.
     saga: str | None = None
     version: int | None = None
     steps: dict[str, StepSpec] | None = None
@@ -72,7 +72,8 @@ class Started(Event, kw_only=True):
     context: Any = None
     deadline: float | None = None
     trace: str | None = None
-    code: str | None = None  # It identifies the code that may serve the run. With None, any listed namesake may.
+    # This identifies the code that may serve the run. With None, any listed definition of that name may.
+    code: str | None = None
 
 
 class Entered(Event, kw_only=True):
@@ -82,7 +83,7 @@ class Entered(Event, kw_only=True):
 
 
 class Exited(Event, kw_only=True):
-    """A scope's caller left. With `until` the scope waits to be entered again; without, it has ended."""
+    """A scope's caller left. With `until`, the scope waits to be entered again; without it, the scope has ended."""
 
     until: float | None = None
     suspended: bool = False
@@ -107,7 +108,7 @@ class TurnedBack(Event, kw_only=True):
 
 
 class Blocked(Event, kw_only=True):
-    """A worker found no definition that can move the run."""
+    """A worker found no definition that can continue the run."""
 
     reason: str
 
@@ -117,7 +118,7 @@ class Unblocked(Event, kw_only=True):
 
 
 class Noticed(Event, kw_only=True):
-    """`on_attention` was told of these needs."""
+    """`on_attention` was told of these approvals, problems or blocks, so it is not told of them again."""
 
     needs: tuple[str, ...]
 
@@ -131,7 +132,7 @@ class Finished(Event, kw_only=True):
 class StepAdded(Event, kw_only=True):
     """The run gained a step. `rules` come with a tool's first step, and whenever they have changed.
 
-    A `deferred` step is made in its turn, like a declared one. Any other is made for the caller that added it.
+    The scheduler runs a `deferred` step in its turn, like a declared one. Any other is run by the caller that added it.
     """
 
     VALUES = ("arguments", "fingerprint", "key", "target", "subject", "code", "captured")
@@ -144,7 +145,7 @@ class StepAdded(Event, kw_only=True):
     call_id: str | None = None
     key: str | None = None
     target: str | None = None
-    subject: str | None = None  # It narrows a target that is all of its tool's, for making a failure good.
+    subject: str | None = None  # If a target is too wide, this digest narrows which failures the call makes good.
     deferred: bool = False
     code: str | None = None  # See `Started.code`.
     captured: str | None = None  # A tool's first step has digests of the text and ids that it and its `self` hold.
@@ -167,7 +168,7 @@ class StepTurnedBack(StepEvent, kw_only=True):
 
 
 class Rejoined(StepEvent, kw_only=True):
-    """A later call in a scope took up a step that the run already had."""
+    """A later tool call in a scope joined a step that the run already had."""
 
     call_id: str | None = None
 
@@ -191,7 +192,7 @@ class Intent(StepEvent, kw_only=True):
     key: str = ""
     worker: str
     deadline: float | None = None
-    arguments: dict[str, Any] | None = None  # They are left out if an earlier event has them.
+    arguments: dict[str, Any] | None = None  # The arguments are left out if an earlier event has them.
     snapshot: Reading | None = None
     target: str | None = None
     cost: str | None = None
@@ -212,12 +213,12 @@ class Outcome(StepEvent, kw_only=True):
     attempt: int
     outcome: Ending
     result: Any = None
-    unstored: str | None = None  # It says why the result is not here.
+    unstored: str | None = None  # This says why the result could not be stored.
     external_id: str | None = None
     after: Reading | None = None
     error: ErrorInfo | None = None
     retry_at: float | None = None
-    deadline: float | None = None  # It replaces the intent's, which had to allow for the attempt waiting in a queue.
+    deadline: float | None = None  # This replaces the intent's deadline, which allowed for time in a queue.
 
 
 class OwnerLost(StepEvent, kw_only=True):
@@ -229,11 +230,11 @@ class OwnerLost(StepEvent, kw_only=True):
 
 
 class StoppedWaiting(StepEvent, kw_only=True):
-    """An overdue attempt has had its `settle`, so the run goes on without it."""
+    """The run waited out `settle` for an overdue attempt, and goes on without it."""
 
 
 class LookedUp(StepEvent, kw_only=True):
-    """A lookup answered. `early` is a "no trace" that does not count yet; no `again_at` means that it gave up."""
+    """A lookup was asked. `early` is a "no trace" that does not count yet. Without `again_at`, its retries are over."""
 
     VALUES = Outcome.VALUES
 
@@ -276,7 +277,7 @@ class ConflictFound(NotAttempted, kw_only=True):
 
     VALUES = (*NotAttempted.VALUES, "seen", "diff")
 
-    seen: list[Any] | None = None  # The target as it was found is boxed, because it may be None.
+    seen: list[Any] | None = None  # The target as found is wrapped in a list, because it may be None.
     diff: tuple[Change, ...] | None = None
 
 
@@ -310,7 +311,7 @@ class Chose(StepEvent, kw_only=True):
 
 
 class Resolved(StepEvent, kw_only=True):
-    """A person answered `problem`."""
+    """A person made a decision about a step's `problem`."""
 
     VALUES = ("note", "result")
 

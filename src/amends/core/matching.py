@@ -1,4 +1,4 @@
-"""Whether a tool call in a scope is a new step, or one that the run already has."""
+"""Decides whether a tool call in a scope is a new step, or one that the run already has."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -15,11 +15,11 @@ from amends.errors import KeyReused
 class ToolCall(NamedTuple):
     rules: StepSpec
     arguments: dict[str, Any]
-    fingerprint: str  # equal for equal tool and arguments
+    fingerprint: str  # Calls of the same tool with equal arguments have the same fingerprint.
     call_id: str | None = None
     deferred: bool = False
-    proposal: bool = False  # go only as far as finding out whether it needs approval
-    code: str | None = None  # This and the rest are as in `StepAdded`.
+    proposal: bool = False  # A proposal goes only as far as finding out whether the call needs approval.
+    code: str | None = None  # This field and those below are as in `StepAdded`.
     captured: str | None = None
     subject: str | None = None
 
@@ -31,20 +31,21 @@ class Match(NamedTuple):
 
 @dataclass
 class ScopeEntry:
-    """What only this entry of a scope knows."""
+    """What is known only to one entry of a scope, that is, to one `with` block. None of it is stored."""
 
     number: int
     replay: bool | None = None
     over: bool = False
     suspended: bool = False
-    calls: int = 0  # in flight
-    counted: Counter[str] = field(default_factory=Counter)
-    owed: dict[str, dict[str, None]] = field(default_factory=dict)  # steps whose caller left without an outcome
-    last_with_id: dict[str, int] = field(default_factory=dict)  # the index of the step that each call id last meant
-    told: set[str] = field(default_factory=set)  # steps whose outcome a caller has had
+    calls: int = 0  # This many calls are in flight.
+    counted: Counter[str] = field(default_factory=Counter)  # This counts the calls so far by fingerprint, for a replay.
+    # The callers of these steps left without an outcome.
+    owed: dict[str, dict[str, None]] = field(default_factory=dict)
+    last_with_id: dict[str, int] = field(default_factory=dict)  # Each call id last meant the step at this index.
+    told: set[str] = field(default_factory=set)  # A caller has had the outcome of each of these steps.
 
     def take_up(self, fingerprint: str, name: str) -> bool:
-        """True if that step was owed. Only one caller can have it."""
+        """Removes a step from `owed`, and returns whether it was there, so that only one caller gets it."""
         return self.owed.get(fingerprint, {}).pop(name, True) is None
 
 
@@ -96,12 +97,12 @@ def _by_call_id(state: RunState, entry: ScopeEntry, id: str, fingerprint: str) -
 
 
 def _worth_another_try(step: Step, entry: ScopeEntry) -> bool:
-    """A framework that retries under one call id means it, if the call it just saw had no effect."""
+    """Whether a repeated call id is a framework's real retry, because the call that it just saw had no effect."""
     return step.name in entry.told and (step.action.verdict == "failed" or step.rules.read_only)
 
 
 def _is_sibling(step: Step, call: ToolCall, entry: ScopeEntry) -> bool:
-    """An equal call, made beside this one under its own call id, that has not been attempted."""
+    """Whether the step is an equal call, made beside this one under another call id, and not yet attempted."""
     other_id = call.call_id is not None and bool(step.call_ids) and call.call_id not in step.call_ids
     return other_id and step.added_in == entry.number and step.action.verdict is None and not step.serial
 
@@ -120,6 +121,7 @@ def _from_earlier_entry(equals: list[Step], entry: ScopeEntry, call: ToolCall) -
             made = step
     if made is None or entry.replay is not None:
         return None
-    if call.rules.read_only and made.action.approver is None:  # two approved reads would ask in turn for ever
+    # Two approved reads would otherwise ask for approval in turn for ever.
+    if call.rules.read_only and made.action.approver is None:
         return None
     return Match(made, ambiguous=True)

@@ -1,4 +1,4 @@
-"""What one step needs next."""
+"""Works out what one step needs next, from the state of its run."""
 
 from typing import Literal
 
@@ -12,7 +12,8 @@ from amends.core.step import Step
 
 Problem = Literal["unknown", "failed", "compensation", "blocked", "surplus", "running", "pivot"]
 
-# A person or a policy said no, or the caller left, and an alternative must not get round that.
+# After these refusals no alternative is tried: a person or a policy said no, or the caller left, and an alternative
+# must not get round that.
 _ENDS_THE_STEP = ("denied", "rejected", "expired", "cancelled", "unsettled", "key_reused")
 
 
@@ -21,7 +22,7 @@ class NextAction(Struct, frozen=True):
 
     what: Literal[
         "done",  # Nothing is left to do in the direction that the step is going.
-        "not_its_turn",  # Nothing can be done until another step or the run moves.
+        "not_its_turn",  # The step waits for another step, or for a change in the run.
         "attempt",
         "running",  # Wait for the attempt that is running.
         "await_overdue",  # Wait out `settle` for an overdue attempt.
@@ -36,7 +37,7 @@ class NextAction(Struct, frozen=True):
     kind: Kind = "action"
     at: float = 0.0
     problem: Problem | None = None
-    in_flight_until: float = 0.0  # Waiting until then is waiting for a request to land, which parks no run.
+    in_flight_until: float = 0.0  # Until then the wait is for a request to land, which does not park the run.
 
 
 DONE, NOT_ITS_TURN, STOP, _ATTEMPT = (
@@ -48,7 +49,7 @@ DONE, NOT_ITS_TURN, STOP, _ATTEMPT = (
 
 
 def next_action(state: RunState, step: Step, free: bool = True) -> NextAction:
-    """`free` says that no other step holds this one up."""
+    """Returns what the step needs next. `free` says that it does not have to wait for another step."""
     action = step.action
     if state.abandoned:
         return DONE
@@ -61,7 +62,7 @@ def next_action(state: RunState, step: Step, free: bool = True) -> NextAction:
         return DONE
     if action.verdict == "succeeded":
         if action.running is not None and action.running is not action.effect:
-            return _await_running(action)  # It may yet prove to be a duplicate.
+            return _await_running(action)  # The running attempt may yet prove to be a duplicate.
         return _undo(step, free) if step.rules.compensation and state.goes_back(step) else DONE
     if action.verdict is not None:
         return _after_failure(state, step) if action.verdict == "failed" else DONE
@@ -103,7 +104,7 @@ def _await_running(call: CallState) -> NextAction:
 
 
 def _settle(call: CallState, may_repeat: bool) -> NextAction | None:
-    """Looks an unknown call up, or repeats it if that is harmless. Returns None if it stays unknown."""
+    """Returns a lookup for an unknown call, or a repeat if that is harmless, or None if the call stays unknown."""
     if call.running is not None and call.running.state == "running":
         return _await_running(call)
     may_repeat = may_repeat and call.rules.idempotent and call.may_retry and call.running is None
@@ -179,7 +180,7 @@ def _undo(step: Step, free: bool) -> NextAction:
 
 
 def event_without_call(step: Step, planned: NextAction, now: float) -> ev.Event | None:
-    """Returns the event that makes a move, if the move needs no user code."""
+    """Returns the event that carries out the next action, if that needs no user code."""
     if planned.what == "alternative":
         return ev.Chose(at=now, step=step.name, choice="alternative")
     if planned.what == "stop":

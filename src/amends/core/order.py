@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from amends.core.state import RunState
 from amends.core.step import Step
 
-# A node is a step's name, or (name,) for that step with all earlier ones of its group, which keeps the edges linear.
+# A node is a step's name, or (name,) for that step together with all earlier steps of its group. Group nodes keep the
+# number of edges linear.
 Node = str | tuple[str]
 Edge = tuple[Node, Node]
 
 
 def forward_edges(state: RunState) -> Iterator[Edge]:
-    """Yields pairs (first, then) among the steps that the scheduler makes."""
+    """Yields pairs (first, then) among the steps that the scheduler runs."""
     barrier: str | None = None
     since_barrier: list[str] = []
     for name, step in state.steps.items():
@@ -32,8 +33,8 @@ def forward_edges(state: RunState) -> Iterator[Edge]:
 def backward_edges(steps: list[Step]) -> list[Edge]:
     """Returns pairs (first to be undone, then), with each node's pairs before any pair that points at it.
 
-    A step holds up what it depends on, and the step before it on the same target. Every edge points back in time, so
-    there is no cycle.
+    A step is undone before the steps that it depends on, and before the previous step on its target. Every edge points
+    back in time, so there is no cycle.
     """
     needed = {group for step in steps for group in step.declared.depends_on}
     if not needed and all(step.target is None and step.external_id is None for step in steps):
@@ -65,7 +66,7 @@ def _changed_by(step: Step) -> Iterator[tuple[str, str]]:
 
 
 def inherited_priorities(steps: list[Step], edges: list[Edge]) -> dict[Node, float]:
-    """Returns each step's priority, raised to that of the most urgent step that it holds up."""
+    """Returns each step's priority, raised to that of the most urgent compensation that waits for it."""
     priorities: dict[Node, float] = {
         step.name: step.declared.priority
         for step in steps

@@ -1,4 +1,4 @@
-"""Every step's next move, kept current at a cost per event that does not grow with the run."""
+"""Keeps every step's next action up to date, at a cost per event that does not grow with the run."""
 
 from collections.abc import Container
 from heapq import heappop, heappush
@@ -15,9 +15,13 @@ Level = tuple[int, float]
 
 
 class Scheduler:
-    """Sorts the steps by what they need: `ready` now or soon, `parked` later, `stuck` a person, `paused` a caller."""
+    """Sorts the steps of a run by what they wait for.
 
-    reported: Any = None  # Reports keep here what they know of the steps that are not `unreported`.
+    A `ready` step can act now or soon. A `parked` one waits for a later time or an approval, a `stuck` one for a
+    person's decision, and a `paused` one for its caller.
+    """
+
+    reported: Any = None  # Reports cache here what they built for the steps that are not in `unreported`.
 
     def __init__(self, state: RunState) -> None:
         self.state = state
@@ -25,7 +29,7 @@ class Scheduler:
         self._epoch = -1
 
     def current(self) -> "Scheduler":
-        """Returns itself, having sorted the steps that have changed."""
+        """Sorts the steps that have changed, and returns the scheduler."""
         state = self.state
         if self._epoch != state.epoch:
             self._rebuild()
@@ -38,7 +42,7 @@ class Scheduler:
         return self
 
     def advance_to(self, now: float) -> "Scheduler":
-        """Makes the parked steps whose time has come ready. Only whoever will act on them calls this."""
+        """Makes the parked steps whose time has come ready. Only code that will act on those steps may call this."""
         self.current()
         while self._timers and self._timers[0][0] <= now:
             name = heappop(self._timers)[1]
@@ -50,7 +54,7 @@ class Scheduler:
     def first(self, busy: Container[str] = ()) -> Step | None:
         """Returns the ready step that goes first. One that is passed over as busy must be given back with `offer`."""
         ready = self.ready
-        if len(ready) < 2:  # Ranking is only worth its cost when several steps can move.
+        if len(ready) < 2:  # Ranking is only worth its cost when several steps are ready.
             for name in ready:
                 return None if name in busy else self.state.steps[name]
             return None
@@ -66,7 +70,7 @@ class Scheduler:
         return None
 
     def earliest_parked(self) -> float | None:
-        """Returns the time of the first move that is for later."""
+        """Returns the earliest time that a parked step waits for."""
         while self._timers:
             at, name = self._timers[0]
             if name in self.parked and self.parked[name].at == at:
@@ -87,7 +91,7 @@ class Scheduler:
                 heappush(self._queue, (rank, name))
 
     def level(self, name: str) -> Level:
-        """Lower goes first: turning back, then actions, then compensations by priority."""
+        """Returns a ready step's level. Lower goes first: turning back, actions, then compensations by priority."""
         planned = self.ready[name]
         if planned.kind == "compensation":
             return 2, -self._priorities.get(name, 0)
@@ -101,7 +105,7 @@ class Scheduler:
         self.parked: dict[str, NextAction] = {}
         self.stuck: dict[str, NextAction] = {}
         self.paused: dict[str, NextAction] = {}
-        self.approvals: dict[str, ApprovalRequested] = {}  # The `parked` steps wait for these, which are by id.
+        self.approvals: dict[str, ApprovalRequested] = {}  # These are the pending approvals of parked steps, by id.
         self.remaining = set(state.steps)
         self._approval_ids: dict[str, str] = {}
         self._queue: list[tuple[tuple[Level, int], str]] = []
@@ -124,7 +128,8 @@ class Scheduler:
             self._blockers[then] = self._blockers.get(then, 0) + 1
         for node in [node for node in self._frees if node not in self._blockers and isinstance(node, tuple)]:
             self._clear(node)
-        is_held = state.stopped is None and not state.abandoned  # This goes for a step that has not had its turn.
+        # While the run goes forward, an untouched step that waits for another needs no sorting.
+        is_held = state.stopped is None and not state.abandoned
         for name, step in state.steps.items():
             if name in self.next_actions:
                 continue
@@ -134,7 +139,7 @@ class Scheduler:
                 self._clear(name)
 
     def _sort(self, step: Step) -> bool:
-        """Puts a step where its move belongs, and says whether it now holds nothing up."""
+        """Files a step under its next action. Returns whether the steps that wait for it are now to be freed."""
         name = step.name
         free = not self._blockers.get(name)
         planned = next_action(self.state, step, free)
@@ -171,6 +176,7 @@ class Scheduler:
         return max(step.at, planned.in_flight_until, self.state.stopped.at if self.state.stopped else 0.0)
 
     def _clear(self, node: Node) -> None:
+        """Frees the steps that waited for a finished node, and goes on from those of them that are already done."""
         cleared = [node]
         while cleared:
             node = cleared.pop()

@@ -45,18 +45,18 @@ def _turns(step: Step) -> set[str | None]:
 
 
 class ScopeState:
-    """Each index holds steps by fingerprint and then by name, unless its name says otherwise."""
+    """The state of a scope. Each index maps fingerprints to steps, unless its name says otherwise."""
 
     def __init__(self) -> None:
         self.entry = 1
-        self.entered_at = 1  # It is the position of the event that began this entry.
+        self.entered_at = 1  # This is the position of the event that began the current entry.
         self.waits_until: float | None = None
         self.suspended = False
         self.calls_of: dict[str, int] = {}
         self.by_fingerprint: dict[str, list[Step]] = {}
         self.by_call_id: dict[str, list[Step]] = {}
         self.unfinished: dict[str, dict[str, Step]] = {}
-        self.replaceable: dict[str, dict[str, Step]] = {}  # These failed, and have an alternative left.
+        self.replaceable: dict[str, dict[str, Step]] = {}  # These steps failed, and have an alternative left.
         self._failures: dict[str, dict[str, Step]] = {}
         self._failures_by_target: dict[tuple[str, str | None], dict[str, Step]] = {}
 
@@ -70,7 +70,7 @@ class ScopeState:
             yield from equals.values()
 
     def steps_that_heed_the_phase(self, past_pivot: bool) -> list[Step]:
-        """Returns the steps whose next move can change when the scope is left or entered, before it commits."""
+        """Returns the steps whose next action can change when the scope is left or entered, before it commits."""
         return [*self.unfinished_calls(), *(self.open_failures() if past_pivot else ())]
 
     def add(self, step: Step, id: str | None) -> None:

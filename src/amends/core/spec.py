@@ -39,7 +39,7 @@ class CallSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
 
     timeout: float | None = DEFAULT_TIMEOUT
     settle: float = DEFAULT_SETTLE  # A request can land for this long after its attempt has ended.
-    lands_until_deadline: bool = True  # No `settle` was given, so an attempt that ends early can still land.
+    lands_until_deadline: bool = True  # With no `settle` given, an attempt that ends early can still land.
     idempotent: bool = False
     key_lifetime: float | None = None
     approval: bool = False
@@ -71,7 +71,7 @@ class CallSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
 class StepSpec(
     Struct, frozen=True, cache_hash=True, dict=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
-    """One tool, as a step or as a step's alternative."""
+    """The rules of one tool, as a step or as a step's alternative."""
 
     tool: str
     compensability: Compensability = Compensability.AUTOMATIC
@@ -82,12 +82,12 @@ class StepSpec(
     on_unknown: Literal["ask", "compensate"] = "ask"
     corrects: bool = False
     returns_nothing: bool = False
-    result_types: tuple[str, ...] = ()  # Its result has one of these JSON types, or any if there are none.
+    result_types: tuple[str, ...] = ()  # The result has one of these JSON types, or any if none is listed.
     result_fields: tuple[str, ...] = ()  # A result that is an object has these fields.
     action: CallSpec
     compensation: CallSpec | None = None
     alternatives: "tuple[StepSpec, ...] | None" = None
-    uses: tuple[str, ...] | None = None  # These earlier steps' results fill its arguments.
+    uses: tuple[str, ...] | None = None  # The results of these earlier steps fill the step's arguments.
 
     @cached_property
     def read_only(self) -> bool:
@@ -100,7 +100,7 @@ class StepSpec(
 
     @property
     def runs_alone(self) -> bool:
-        """In a parallel saga, what cannot be fully undone waits for all earlier steps, and later ones for it."""
+        """Whether, in a parallel saga, the step runs with no other beside it, because it cannot be fully undone."""
         return self.pivot or self.corrects or any(other.runs_alone for other in self.alternatives or ())
 
     @cached_property
@@ -110,7 +110,7 @@ class StepSpec(
         return "target" in self.action.hooks or (undoing is not None and undoing.restores_snapshot)
 
     def tightened_by(self, today: "StepSpec") -> "StepSpec":
-        """A run keeps the rules that it began with, but a precondition or a longer wait added since applies too."""
+        """Returns the rules that the run began with, plus any precondition or longer wait that `today` adds."""
         undoing, others = self.compensation, zip(self.alternatives or (), today.alternatives or (), strict=False)
         return replace(
             self,
@@ -123,7 +123,7 @@ class StepSpec(
 def backoff(key: str, tries: int, most: int = DEFAULT_ATTEMPTS) -> float | None:
     """Returns the wait after that many tries, or None once there have been `most`.
 
-    It doubles from 0.25 s up to a minute. The jitter comes from the key, so that a schedule can be replayed.
+    The wait doubles from 0.25 s up to a minute. The jitter comes from the key, so that a schedule can be replayed.
     """
     if tries >= most:
         return None

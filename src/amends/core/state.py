@@ -15,17 +15,17 @@ Phase = Literal["open", "waiting", "ended", "committed"]
 
 
 class RunState:
-    """A declared saga is `committed` from its start; a scope gets there by way of the other phases."""
+    """The state of one run. A saga is `committed` from its start; a scope gets there by way of the other phases."""
 
-    seq = 1
-    epoch = 0  # It rises whenever an event can change the next action of a step that the event does not name.
+    seq = 1  # This is the position of the latest event.
+    epoch = 0  # The epoch rises whenever an event can change the next action of a step that it does not name.
     stopped: ev.TurnedBack | None = None
     blocked: ev.Blocked | None = None
     finished: str | None = None
-    pivot: Step | None = None  # It is the latest pivot to succeed.
-    first_compensation = 0  # It is the position at which a compensation first began, or was made by hand.
+    pivot: Step | None = None  # This is the latest pivot step to have succeeded.
+    first_compensation = 0  # The first compensation began, or was made by hand, at this position.
     abandoned = False  # A person closed the run past a pivot.
-    anything_left = False
+    anything_left = False  # A person chose `leave` for some step.
     ever_asked = False  # Some call has asked for an approval.
 
     def __init__(self, run_id: str, start: ev.Started) -> None:
@@ -35,10 +35,10 @@ class RunState:
         declared = enumerate((start.steps or {}).items())
         self.steps = {name: new_step(name, index, rules, name) for index, (name, rules) in declared}
         self.tools: dict[str, StepSpec] = {}  # These are the latest rules of each tool that was added as a step.
-        self.changed: list[Step] = []  # The scheduler has not looked at these yet.
+        self.changed: list[Step] = []  # The scheduler has not looked at these steps since they changed.
         self.in_flight: dict[tuple[str, Kind], Attempt] = {}
-        self.in_doubt: dict[str, Step] = {}  # The actions of these may or may not have happened.
-        self.unsettled: dict[str, Step] = {}  # These have had an attempt in doubt, which may yet land.
+        self.in_doubt: dict[str, Step] = {}  # The actions of these steps may or may not have happened.
+        self.unsettled: dict[str, Step] = {}  # These steps have had an attempt in doubt, which may yet land.
         self.pivots_in_doubt: set[str] = set()
         self.noticed: set[str] = set()
         self.by_key: dict[tuple[str, str], Step] = {}
@@ -47,7 +47,7 @@ class RunState:
 
     @cached_property
     def scope(self) -> ScopeState:
-        """The state of the tool calls. A run without any has an empty one."""
+        """The state of the run's tool calls, which is empty for a run without any."""
         return ScopeState()
 
     @property
@@ -59,11 +59,11 @@ class RunState:
         return self.stopped is not None and self.pivot is None and not self.pivots_in_doubt
 
     def goes_back(self, step: Step) -> bool:
-        """Returns the direction of one step: it goes back with its run, or because it alone was undone."""
+        """Whether a step is to be compensated, either with its whole run or because it alone was undone."""
         return step.turned_back or (self.stopped is not None and self.going_back)
 
     def holder_of(self, key: tuple[str, str]) -> Step | None:
-        """Returns the step that holds a tool's custom key, as it does until its call is known to have had no effect."""
+        """Returns the step that holds a tool's custom key, as a step does while its call may have had an effect."""
         step = self.by_key.get(key)
         return step if step is not None and step.keys().get(key) else None
 
@@ -173,7 +173,7 @@ class RunState:
         self._index(step)
 
     def _note(self, step: Step, event: ev.StepEvent) -> None:
-        """Takes in what an event of one step means for the whole run."""
+        """Applies what an event of one step means for the whole run."""
         match event:
             case ev.ApprovalRequested():
                 self.ever_asked = True
@@ -199,9 +199,9 @@ class RunState:
                     self.stopped = self.deadline = None
 
     def _check_order(self, step: Step, call: CallState, late: Attempt) -> None:
-        """Notes that an attempt which was heard of late may have landed after calls that should have followed it.
+        """Notes that an attempt whose outcome came late may have landed after calls that should have followed it.
 
-        A compensation that is declared harmless is simply made again. Anything else is for a person.
+        A compensation that is declared harmless is simply made again. In any other case a person must decide.
         """
         undoing = step.compensation if call is step.action else None
         if undoing is not None and undoing.history:

@@ -1,4 +1,4 @@
-"""What the steps add up to: the run's status, what follows without a call, and when it next needs a worker."""
+"""Works out a run's status, the events that follow without a call, and when the run next needs a worker."""
 
 from operator import attrgetter
 from typing import Literal
@@ -43,7 +43,7 @@ def stopped_past_pivot(scheduler: Scheduler) -> bool:
 
 
 def problems(scheduler: Scheduler) -> dict[str, NextAction]:
-    """What people are asked to resolve, by step."""
+    """Returns the problems that people are asked to resolve, by step."""
     state = scheduler.current().state
     if (
         state.pivot
@@ -64,15 +64,14 @@ def has_pending_approval(scheduler: Scheduler) -> bool:
 
 
 def unnoticed(scheduler: Scheduler) -> list[str]:
-    """Needs for a person of which `on_attention` has not been told."""
+    """Returns the approvals, problems and blocks of which `on_attention` has not been told."""
     state = scheduler.state
     if not (scheduler.current().remaining or state.stopped or state.blocked):
         return []
     needs = list(scheduler.approvals)
     needs += [f"blocked:{state.blocked.at}"] if state.blocked else []
-    for name, planned in problems(
-        scheduler
-    ).items():  # The same problem after another attempt or decision is a new need.
+    # The same problem after another attempt or decision is a new need.
+    for name, planned in problems(scheduler).items():
         needs.append(f"{name}:{planned.problem}:{state.steps[name].decisions}:{state.steps[name].serial}")
     return [need for need in needs if need not in state.noticed]
 
@@ -87,7 +86,7 @@ def unanswered_lookups(scheduler: Scheduler) -> list[tuple[Step, NextAction]]:
 
 
 def due(scheduler: Scheduler) -> float | None:
-    """When a worker can next move the run; None if only a person or its caller can."""
+    """Returns when a worker can next advance the run, or None if only a person or its caller can."""
     state = scheduler.state
     if state.finished and not (state.in_flight or state.blocked or scheduler.current().remaining):
         return None
@@ -98,7 +97,7 @@ def due(scheduler: Scheduler) -> float | None:
 
 
 def next_timer(scheduler: Scheduler) -> float | None:
-    """The earliest time that a step or a deadline waits for."""
+    """Returns the earliest time that a step or a deadline waits for."""
     times: list[float] = list(map(attrgetter("at"), scheduler.current().ready.values()))
     times += (planned.at for _, planned in unanswered_lookups(scheduler))
     times += (time for time in (scheduler.earliest_parked(), deadline_in_force(scheduler)) if time is not None)
@@ -123,7 +122,7 @@ def past_deadline(scheduler: Scheduler, now: float) -> ev.Event | None:
 
 
 def follow_up(scheduler: Scheduler, now: float) -> ev.Event | None:
-    """The next event that needs no call. An open scope has none: its caller is in charge."""
+    """Returns the next event that needs no call. An open scope has none, because its caller is in charge."""
     state = scheduler.state
     if state.phase == "open":
         return None
@@ -155,7 +154,10 @@ def _scope_verdict(scheduler: Scheduler, now: float) -> ev.Event | None:
 
 
 def exit_events(state: RunState, now: float, ttl: float, *, suspended: bool, error: str | None) -> list[ev.Event]:
-    """Leaving a scope: it waits if a call awaits a person or a framework, else an error turns it back."""
+    """Returns the events for leaving a scope.
+
+    The scope waits if a call awaits a person or a framework. Otherwise it ends, and an error turns an atomic one back.
+    """
     unmade = (step.action for step in state.scope.unfinished_calls())
     if suspended or any(
         call.paused or (call.approval and not call.attempts) or call.awaits_approval for call in unmade
@@ -165,7 +167,7 @@ def exit_events(state: RunState, now: float, ttl: float, *, suspended: bool, err
 
 
 def events_when_cut_off(state: RunState, now: float, ttl: float, reason: str) -> list[ev.Event]:
-    """A cancelled or dead caller overrides the ways out: an atomic run turns back, whatever it was waiting for."""
+    """Returns the events for a cancelled or dead caller. An atomic run turns back, whatever it was waiting for."""
     if not state.start.atomic:
         return exit_events(state, now, ttl, suspended=False, error=None) if state.phase == "open" else []
     back: list[ev.Event] = [] if state.stopped or state.finished else [ev.TurnedBack(at=now, reason=reason)]

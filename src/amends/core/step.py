@@ -19,9 +19,10 @@ def derive_key(*parts: object) -> str:
 
 
 class Step(Struct, eq=False):
-    """`declared` holds the step's own rules, and `rules` those of the tool in use, which may be an alternative.
+    """The state of one step.
 
-    A position is the place of an event in its run, from 1.
+    `declared` holds the step's own rules, and `rules` those of the tool in use, which may be an alternative. A position
+    is the place of an event in its run, from 1.
     """
 
     name: str
@@ -29,41 +30,42 @@ class Step(Struct, eq=False):
     declared: StepSpec
     rules: StepSpec
     action: CallState
-    group: str  # `depends_on` knows it by this name: its own if it was declared, else its tool's.
-    on_demand: bool = False  # A tool's caller makes it. Otherwise the scheduler does, in its turn.
-    turned_back: bool = False  # It is to be compensated, whichever way its run goes.
-    option: int = 0  # It numbers the alternative in use, with 0 for the step's own tool.
+    group: str  # `depends_on` uses this name: the step's own if it was declared, or else its tool's.
+    on_demand: bool = False  # The tool's caller runs the step. Otherwise the scheduler does, in its turn.
+    turned_back: bool = False  # The step is to be compensated, whichever way its run goes.
+    option: int = 0  # This is the number of the alternative in use, or 0 for the step's own tool.
     arguments: dict[str, Any] | None = None
     snapshot: Any = None
     target: str | None = None
     external_id: str | None = None
-    compensation: CallState | None = None  # It is None until an event names it.
+    compensation: CallState | None = None  # The compensation is None until an event names it.
     replaced: tuple[CallState, ...] = ()  # These actions failed, and gave way to an alternative.
     voided: tuple[CallState, ...] = ()  # These compensations may have come before the effect that they were to undo.
     choice: Choice | None = None
-    serial: int = 0  # It is the number of the latest attempt, over all the step's calls.
+    serial: int = 0  # This is the number of the latest attempt, counted over all the step's calls.
     decisions: int = 0
     result_from_person: bool = False
-    had_late_news: bool = False  # Only then can an attempt be extra.
-    at: float = 0.0  # This is the time of its latest event, and `revision` the position.
+    # An outcome came for an attempt that was no longer running. Only then can there be a duplicate.
+    had_late_news: bool = False
+    at: float = 0.0  # This is the time of the step's latest event, and `revision` is that event's position.
     revision: int = 0
     first_position: int = 0
     succeeded_seq: int = 0
-    next_on_target: "Step | None" = None  # It was the next step to succeed with the same target.
-    next_with_id: "Step | None" = None  # It was the next step to succeed with the same external id.
+    next_on_target: "Step | None" = None  # This is the next step that succeeded with the same target.
+    next_with_id: "Step | None" = None  # This is the next step that succeeded with the same external id.
 
-    # A scope's steps also say which call they stand for.
+    # In a scope, these fields say which tool call the step stands for.
     fingerprint: str = ""
-    nth: int = 0  # That many equal calls came before it.
+    nth: int = 0  # This many equal calls came before the step.
     call_ids: tuple[str, ...] = ()
-    asked_target: str | None = None  # It is the target of the call as it was asked for, whatever alternative runs.
+    asked_target: str | None = None  # This is the target that the caller asked for, whichever alternative runs.
     subject: str | None = None
     code: str | None = None
     captured: str | None = None
     failure_accepted: bool = False
     made_good_by: str | None = None
-    added_in: int = 0  # This entry of the scope added it.
-    touched_in: int = 0  # It last changed during or after this entry.
+    added_in: int = 0  # The scope's entry with this number added the step.
+    touched_in: int = 0  # The step last changed during or after the entry with this number.
 
     @property
     def deferred(self) -> bool:
@@ -79,7 +81,7 @@ class Step(Struct, eq=False):
 
     @property
     def result_is_correctable(self) -> bool:
-        """Whether a person may replace its result, which is so unless the service gave it."""
+        """Whether a person may replace the step's result: it came from a person, or could not be stored."""
         action = self.action
         return action.effect is not None and (action.by_hand or self.result_from_person or bool(action.unstored))
 
@@ -90,7 +92,7 @@ class Step(Struct, eq=False):
         return next(positions, self.first_position or float("inf"))
 
     def call(self, kind: Kind) -> CallState:
-        """Returns its action or its compensation. A compensation that no event has named yet is blank."""
+        """Returns the step's action or compensation. A compensation that no event has named yet is blank."""
         if kind == "action":
             return self.action
         assert self.rules.compensation is not None
@@ -117,7 +119,8 @@ class Step(Struct, eq=False):
     def possible_duplicate(self) -> CallState | None:
         """Returns a call that may have taken effect once more than the run accounts for.
 
-        An open compensation is settled before its action is asked about. One that had nothing to undo did no harm.
+        A compensation that is running or in doubt is settled before a person is asked about its action. A compensation
+        that had nothing to undo did no harm.
         """
         if not self.had_late_news:
             return None
@@ -130,7 +133,7 @@ class Step(Struct, eq=False):
         return next((call for call in calls if call.extra_attempts()), None)
 
     def default_key(self, nonce: str, kind: Kind) -> str:
-        """Returns the key for the call's next attempt. A scope's depends on the call, not on the order of calls."""
+        """Returns the key for the call's next attempt. In a scope it depends on the call, not on the order of calls."""
         earlier = len(self.call(kind).history)
         renewal = (earlier,) if earlier else ()
         if kind == "compensation":
@@ -138,7 +141,7 @@ class Step(Struct, eq=False):
         return derive_key(nonce, (self.fingerprint, self.nth) if self.fingerprint else self.name, self.option, *renewal)
 
     def compensation_arguments(self) -> dict[str, Any]:
-        """Returns what a compensation has to go on, for whoever judges it."""
+        """Returns the compensation's arguments as an approver or a policy sees them."""
         result = {"result": self.action.result} if self.call("compensation").rules.needs_result else {}
         return {**(self.arguments or {}), **result, **({} if self.snapshot is None else {"snapshot": self.snapshot})}
 

@@ -1,4 +1,4 @@
-"""How one step stands: the status of each of its calls, and what they add up to."""
+"""The statuses that reports give for a step's action, its compensation, and the step as a whole."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ Standing = Literal["succeeded", "compensated", "corrected", "failed", "unresolve
 
 
 def action_status(step: Step, planned: NextAction, waits: bool) -> StepStatus:
-    """`waits` says that the step's next move is for later."""
+    """Returns the status of the step's action. `waits` says that its next action is due later."""
     action = step.action
     if action.verdict == "failed":
         return "skipped" if step.on_failure == "skip" and planned is DONE else "failed"
@@ -51,7 +51,7 @@ def compensation_in_play(state: RunState, step: Step) -> CallState | None:
 
 
 def standing(state: RunState, step: Step, status: StepStatus) -> Standing | None:
-    """Returns what the step has left in the world, given its action's status. It is None if nothing was done."""
+    """Returns what the step has left in the world, given its action's status, or None if nothing was done."""
     action, undoing = step.action, step.compensation
     if step.possible_duplicate():
         return "unresolved"

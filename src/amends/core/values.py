@@ -9,7 +9,7 @@ TAG = "$amends"
 
 
 def withheld(digest: str) -> dict[str, str]:
-    """Stands in for an argument that binds its call, but that is neither stored nor shown."""
+    """Returns a placeholder for an argument that counts in its call's identity, but is neither stored nor shown."""
     return {TAG: "withheld", "digest": digest}
 
 
@@ -31,5 +31,5 @@ def plain(stored: Any) -> Any:
     if TAG in stored:
         if "keys" not in stored:
             return plain(stored.get("value"))
-        stored = stored["value"]  # a user's mapping, in which TAG is a key like any other
+        stored = stored["value"]  # This is a user's mapping, in which TAG is a key like any other.
     return {name: plain(each) for name, each in stored.items() if not is_withheld(each)}

@@ -1,1 +1,1 @@
-"""The procedures, as generators that yield requests for a driver to serve."""
+"""The procedures that carry out a run. Each is a generator that yields requests for a driver to serve."""

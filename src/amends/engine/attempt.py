@@ -1,4 +1,4 @@
-"""One attempt: its intent, its call, and its outcome, however late that comes."""
+"""Makes one attempt of a call, and records its intent and its outcome, however late that comes."""
 
 from collections.abc import Container
 from functools import partial
@@ -29,7 +29,7 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
         return
     finally:
         if preconditions.holds_target:
-            preconditions.release_target()  # The intent follows at once, and holds the target from there on.
+            preconditions.release_target()  # The intent follows at once, and keeps other calls off the target.
     assert run.worker is not None
     intent = ev.Intent(
         at=run.now,
@@ -52,7 +52,7 @@ def attempt(run: Run, step: Step, call: CallState) -> Procedure[None]:
     try:
         yield from run.commit()
         if run.now - intent.at > min(_LONGEST_DELAY, run.settings.lease / 2) and _own_attempt(run, intent):
-            # This write also proves that we have not lost the run while we were held up.
+            # This write also proves that the run was not lost to another worker during the delay.
             request.deadline = deadline = _deadline(run, call)
             delayed = ev.Delayed(at=run.now, step=step.name, kind=call.kind, attempt=intent.attempt, deadline=deadline)
             run.emit(delayed, fact=True)
@@ -88,7 +88,7 @@ def _is_running(run: Run, intent: ev.Intent) -> bool:
 
 
 def _own_attempt(run: Run, intent: ev.Intent) -> bool:
-    """Whether the run still has this intent after any rebase, even if a new owner has given it up for lost."""
+    """Whether the run still has this intent after any rebase, even if a new owner has recorded the attempt as lost."""
     step = run.state.steps.get(intent.step)
     found = step and step.find_attempt(intent.attempt)
     return bool(found and found[1].worker == intent.worker)
@@ -125,7 +125,7 @@ def record_outcome(run: Run, intent: ev.Intent, read_only: bool, reply: Reply) -
 
 
 def await_detached(run: Run, step: Step, kind: Kind, running: Attempt) -> Procedure[None]:
-    """Waits for an attempt that outlived the procedure that began it, and at its deadline says that it is overdue."""
+    """Waits for an attempt that outlived the procedure that began it, and at its deadline records it as overdue."""
     if running.deadline is None or run.now < running.deadline:
         yield from run.wait(running.deadline)
         return
@@ -135,7 +135,7 @@ def await_detached(run: Run, step: Step, kind: Kind, running: Attempt) -> Proced
 
 
 def give_up_for_lost(run: Run, name: str, kind: Kind, dead: Container[str] = ()) -> Procedure[None]:
-    """Records that nobody here will hear how an attempt ended. `dead` are the workers known to have stopped."""
+    """Records that this process will never learn an attempt's outcome. `dead` are the workers known to have stopped."""
     step, lost = run.state.steps[name], run.state.in_flight[name, kind]
     if step.rules.read_only:
         run.emit(ev.Outcome(at=run.now, step=name, attempt=lost.number, outcome="withdrawn", retry_at=run.now))

@@ -1,4 +1,4 @@
-"""Driving a run until nothing more can be done now."""
+"""Drives a run until nothing more can be done now."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,11 +23,14 @@ from amends.engine.requests import Commit, Invoke, Procedure, Reply, Spawn
 from amends.engine.run import Run
 
 MAX_PARALLEL = 64
-_MOST_INLINE_APPROVALS = 5  # a fee that rises with every look would otherwise be asked about for ever
+_MOST_INLINE_APPROVALS = 5  # Without a limit, a fee that rises at each estimate would be asked about for ever.
 
 
 def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> Procedure[None]:
-    """Ends with everything stored, and the lease released unless a call is still running."""
+    """Carries out each next action that is due within `patience` seconds.
+
+    It ends with every event stored, and with the lease released unless a call is still running.
+    """
     unblock(run)
     if ask_again:
         yield from _ask_lookups_again(run, before=float("inf"))
@@ -72,7 +75,7 @@ def drive(run: Run, patience: float = PATIENCE, *, ask_again: bool = False) -> P
 
 
 def _first_worth_waiting_for(run: Run) -> tuple[Step | None, NextAction]:
-    """Returns the step to move next. A cancelled caller leaves a request that may still land to recovery."""
+    """Returns the next step and its action. A cancelled caller leaves a request that may still land to recovery."""
     scheduler, passed_over = run.scheduler.advance_to(run.now), {**run.busy}
     while (step := scheduler.first(passed_over)) and (planned := scheduler.ready[step.name]).in_flight_until:
         if not _outlasts_caller(run, planned):
@@ -89,11 +92,12 @@ def _outlasts_caller(run: Run, planned: NextAction) -> bool:
 
 
 def _is_near(planned: NextAction, now: float, patience: float) -> bool:
-    """Whether a move is worth waiting for. With any patience, waiting for a request to land is."""
+    """Whether a next action is due soon enough to wait for. Unless `patience` is 0, time in flight does not count."""
     return planned.at - (max(now, planned.in_flight_until) if patience else now) <= patience
 
 
 def carry_out(run: Run, step: Step, planned: NextAction) -> Procedure[None]:
+    """Carries out a step's next action, or waits until it is due."""
     call = step.call(planned.kind)
     try:
         if planned.at > run.now and planned.what != "approval":
@@ -107,7 +111,8 @@ def carry_out(run: Run, step: Step, planned: NextAction) -> Procedure[None]:
             yield from look_up(run, step, call)
         elif planned.what == "choose":
             reply = yield from ask(run, step, request_for(run, step, call, "on_failure"))
-            run.emit(ev.Chose(at=run.now, step=step.name, choice=reply.value or "ask"))  # a broken hook asks a person
+            # If the hook fails, a person is asked.
+            run.emit(ev.Chose(at=run.now, step=step.name, choice=reply.value or "ask"))
         elif event := event_without_call(step, planned, run.now):
             run.emit(event)
         elif call.running is None or (step.name, planned.kind) not in run.detached:
@@ -134,7 +139,7 @@ def _spawn(run: Run, name: str, planned: NextAction, level: Level) -> Procedure[
         run.busy[name] = level
         yield Spawn(beside)
     except BaseException:
-        if getgeneratorstate(beside) == GEN_CREATED:  # nothing else would ever free the step
+        if getgeneratorstate(beside) == GEN_CREATED:  # Nothing else would ever free the step.
             beside.close()
             run.busy.pop(name, None)
             run.scheduler.current().offer(name)
@@ -142,7 +147,7 @@ def _spawn(run: Run, name: str, planned: NextAction, level: Level) -> Procedure[
 
 
 def _work_beside(run: Run, name: str, first: NextAction, rebases: int) -> Procedure[None]:
-    """Moves one step beside the others. A rebase can take back what gave the step its turn, so it ends this."""
+    """Advances one step in parallel with others. It stops after a rebase, which can take the step's turn away."""
     try:
         while (
             is_due_soon(planned := next_action(run.state, run.state.steps[name]), run.now)
@@ -198,7 +203,7 @@ def ask_approver(run: Run, request: ev.ApprovalRequested) -> Procedure[None]:
 
 
 def notify(run: Run) -> Procedure[None]:
-    """Tells `on_attention` first and records that afterwards, so a crash can only repeat the telling."""
+    """Calls `on_attention` and records that afterwards, so a crash can repeat a notice but never lose one."""
     if not run.settings.has_on_attention or set(unnoticed(run.scheduler)) <= run.asked_for_attention:
         return
     yield from run.commit()
@@ -211,7 +216,7 @@ def notify(run: Run) -> Procedure[None]:
 
 
 def block(run: Run, reason: str) -> Procedure[None]:
-    """Records that no definition here can move the run, tells `on_attention`, and releases the lease."""
+    """Records that no definition here can continue the run, tells `on_attention`, and releases the lease."""
     if run.state.blocked is None:
         run.emit(ev.Blocked(at=run.now, reason=reason))
     yield from notify(run)
@@ -236,7 +241,7 @@ def cut_off(run: Run, reason: str) -> None:
 
 
 def decide(run: Run, decision: Callable[[Scheduler, float], list[ev.Event]]) -> Procedure[None]:
-    """Records a person's decision and what follows from it without a call. Whoever writes first wins."""
+    """Records a person's decision and what follows from it without a call. Of two decisions, the first stored wins."""
     while True:
         rebases = run.rebases
         for event in decision(run.scheduler, run.now):

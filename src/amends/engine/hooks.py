@@ -1,4 +1,4 @@
-"""Asking a step's hooks."""
+"""Builds the requests for a step's hooks, and notices when the run changes while a hook runs."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from amends.core.step import Step
 from amends.engine.requests import Hook, Invoke, Procedure, Reply
 from amends.engine.run import Run
 
-# These may block, so what is already known is stored first.
+# These hooks may block, so pending events are committed before they are called.
 _BLOCKING = ("snapshot", "check", "reread", "guard", "lookup")
 
 
 class Stale(Exception):
-    """The step or its run changed while a hook ran, so the move must be chosen again."""
+    """The step or its run changed while a hook ran, so the next action must be chosen again."""
 
 
 def request_for(run: Run, step: Step, call: CallState, hook: Hook, subject: Any = None, key: str = "") -> Invoke:
@@ -40,6 +40,7 @@ def request_for(run: Run, step: Step, call: CallState, hook: Hook, subject: Any 
 
 
 def ask(run: Run, step: Step, request: Invoke) -> Procedure[Reply]:
+    """Calls a hook and returns its reply. Raises `Stale` if the step or its run changed meanwhile."""
     state = run.state
     before = step.revision, state.stopped
     if request.hook in _BLOCKING:

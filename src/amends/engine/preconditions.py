@@ -1,4 +1,4 @@
-"""Everything that is judged before an attempt, afresh each time, for actions and compensations alike."""
+"""The preconditions of an attempt. They are judged afresh before each one, for actions and compensations alike."""
 
 from collections.abc import Callable
 from decimal import Decimal
@@ -70,7 +70,7 @@ class Preconditions:
         self.run, self.step, self.call = run, step, call
         self.arguments, self.target, self.cost = step.arguments or {}, step.target, call.rules.cost
         takes_none = step.arguments is None and "arguments" not in step.action.rules.hooks
-        self.new_arguments = self.arguments if takes_none else None  # The ledger does not have these yet.
+        self.new_arguments = self.arguments if takes_none else None  # The ledger lacks these arguments so far.
         self.key = call.key or ""
         if not self.key and "idempotency_key" not in call.rules.hooks:
             self.key = step.default_key(run.state.start.nonce, call.kind)
@@ -107,7 +107,7 @@ class Preconditions:
             self._require_approval()
 
     def _take_snapshot(self) -> Procedure[None]:
-        """Takes it afresh unless an attempt may have applied, since an older one would undo what others did since."""
+        """Takes a new snapshot unless an attempt may have applied. An old one would undo what others did since."""
         if not self.call.in_doubt:
             self.snapshot = {"value": (yield from self._ask("snapshot")).value}
 
@@ -117,7 +117,7 @@ class Preconditions:
 
     @property
     def _overwrites_anything(self) -> bool:
-        """Whether a person forced a conditional write that was refused, which showed them no change to choose by."""
+        """Whether a person chose `force` after a refused conditional write, which gave no reading to compare with."""
         return "conflict" in self.call.forced and self.call.conflict is None
 
     def release_target(self) -> None:
@@ -125,7 +125,7 @@ class Preconditions:
         self.run.touch()
 
     def _take_target(self) -> Procedure[None]:
-        """Waits until no other call of the run can change the target, and keeps it so until the intent."""
+        """Waits until no other call of the run can change the target, and reserves the target until the intent."""
         run, step, call = self.run, self.step, self.call
         if call.kind == "action" and (self.target is None or (step.option and not call.history)):
             self.target = (yield from self._ask("target")).value
@@ -153,7 +153,7 @@ class Preconditions:
         self.holds_target = True
 
     def _check_standing(self) -> None:
-        """Judges what needs no user code, and so can change with time alone."""
+        """Checks the preconditions that need no user code, such as deadlines, which can lapse with time alone."""
         run, step, call = self.run, self.step, self.call
         rules, now = call.rules, run.now
         if call.approval is not None and now >= call.approval.expires_at:
@@ -260,7 +260,7 @@ class Preconditions:
             )
 
     def _sources(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What a step's parameters are filled from: input fields, and the results of the steps that it uses."""
+        """Returns what fills a step's parameters: the input's fields, and the results of the steps that it uses."""
         state, step = self.run.state, self.step
         if step.fingerprint:
             return step.arguments or {}, {}
@@ -310,6 +310,7 @@ class Preconditions:
     def _hold_back(
         self, event: type[ev.NotAttempted], message: str, traceback: str | None = None, **more: Any
     ) -> PreconditionUnmet:
+        """Records why the attempt is not made, and returns the exception to raise."""
         run, error = self.run, ev.ErrorInfo(message=message, traceback=traceback)
         run.emit(
             event(

@@ -22,7 +22,8 @@ class Commit(NamedTuple):
 
     verify: bool = False
     release: bool = False
-    seen: int | None = None  # the lease is kept if `run.changes` differs from this by then: there may be more to do
+    # If `run.changes` differs from this by then, there may be more to do, so the lease is kept.
+    seen: int | None = None
 
 
 class Wait(NamedTuple):
@@ -40,16 +41,16 @@ class Spawn(NamedTuple):
 
 @dataclass(slots=True)
 class Reply:
-    """How user code ended. `live` and `exception` are for the caller in this process; the rest is data."""
+    """How user code ended. `live` and `exception` are for the caller in this process; the other fields are data."""
 
-    ending: Ending | Literal["absent"]  # a lookup that found no trace
+    ending: Ending | Literal["absent"]  # "absent" means that a lookup found no trace.
     value: Any = None
     unstored: str | None = None
     external_id: str | None = None
-    after: dict[str, Any] | None = None  # what the snapshot hook read once the call had succeeded
+    after: dict[str, Any] | None = None  # The snapshot hook read this once the call had succeeded.
     error: ErrorInfo | None = None
-    delay: float | None = None  # before the next try; None if there is to be none
-    time_left: float | None = None  # This much of its timeout was unused. Only a driver that queues calls gives it.
+    delay: float | None = None  # The next try comes after this many seconds. With None, there is no next try.
+    time_left: float | None = None  # This much of the timeout was unused. Only a driver that queues calls gives it.
     live: Any = None
     exception: BaseException | None = None
 
@@ -60,7 +61,7 @@ class Invoke:
 
     hook: Hook
     step: str = ""
-    tool: str = ""  # the step's own tool, even when `option` picks an alternative
+    tool: str = ""  # This is the step's own tool, even when `option` picks an alternative.
     option: int = 0
     kind: Kind = "action"
     key: str = ""
@@ -72,8 +73,8 @@ class Invoke:
     snapshot: Any = None
     error: ErrorInfo | None = None
     forced: bool = False
-    subject: Any = None  # whatever else this hook is about
-    late: Callable[[Reply], None] | None = None  # Only an attempt has this, and `Run.deliver` calls it.
+    subject: Any = None  # This is any further input that the hook needs.
+    late: Callable[[Reply], None] | None = None  # `Run.deliver` gives an attempt's late reply to this function.
     deadline: float | None = None  # The ledger holds this deadline for an attempt.
 
 

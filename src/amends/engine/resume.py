@@ -1,4 +1,4 @@
-"""Taking over a run that someone else began, and going on with it."""
+"""Takes over a run that another owner began, and continues it."""
 
 from collections.abc import Container
 from contextlib import suppress
@@ -13,7 +13,7 @@ from amends.engine.run import Run
 
 
 def take_over(run: Run, dead: Container[str]) -> Procedure[None]:
-    """Gives up the attempts of former owners. `dead` are the workers that are known to have stopped."""
+    """Records the attempts of former owners as lost. `dead` are the workers that are known to have stopped."""
     unblock(run)
     while lost := [call for call in run.state.in_flight if call not in run.detached and call[0] not in run.busy]:
         with suppress(Stale):

@@ -1,4 +1,4 @@
-"""A run in the hands of a driver, and the contract that every driver keeps.
+"""A run as a driver sees it, and the contract that every driver keeps.
 
 A driver resumes one procedure of a run at a time, having set `run.now`, and throws any interrupt into it. It serves
 the procedure's requests as follows, and changes the run only through the methods that are named here.
@@ -14,7 +14,7 @@ Commit
 Sleep
     For `Wait`, it calls `watch`, sleeps until it is woken or the time has come, and calls `unwatch`.
 
-To let go of the run, it calls `stop`, and keeps the run until it `is_quiet`. To drive it again, it calls `restart`.
+To release the run, it calls `stop`, and keeps the run until it `is_quiet`. To drive it again, it calls `restart`.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -40,19 +40,20 @@ class Settings:
     has_policy: bool = False
     has_approver: bool = False
     has_on_attention: bool = False
-    queueing: float = 0.0  # the longest that a call may wait, after its intent, for a worker to begin it
+    queueing: float = 0.0  # After its intent, a call may wait this long for a worker to begin it.
 
 
 class Run:
-    """Events take effect in `state` as they are emitted, and wait in `pending` for the next commit."""
+    """A run that is being driven. Events apply to `state` when emitted, and wait in `pending` for the next commit."""
 
-    halt: BaseException | None = None  # once set, no further call is made
+    halt: BaseException | None = None  # Once this is set, no further call is made.
     released = False
     rebases = 0
     changes = 0
     caller_leaves_at = float("inf")  # A cancelled caller waits for no request to land after this time.
-    incompatibility: Callable[[Step, Kind], str | None] | None = None  # It says why this process cannot make a call.
-    remembered: Container[str] = ()  # steps whose unstorable result is still in memory
+    # This function says why this process cannot make a call.
+    incompatibility: Callable[[Step, Kind], str | None] | None = None
+    remembered: Container[str] = ()  # The results of these steps could not be stored, but are still in memory.
 
     def __init__(self, state: RunState, settings: Settings, now: float, worker: str | None = None) -> None:
         self.id = state.id
@@ -62,16 +63,16 @@ class Run:
         self.now = now
         self.worker = worker
         self.pending: list[ev.Event] = []
-        self.unannounced: list[object] = []  # `on_event` is still to be told of these.
-        self.busy: dict[str, Level] = {}  # steps that a procedure is working on
+        self.unannounced: list[object] = []  # `on_event` is still to be told of these events.
+        self.busy: dict[str, Level] = {}  # A procedure is working on each of these steps.
         self.detached: dict[tuple[str, Kind], Invoke] = {}  # These attempts go on, though nobody waits for them.
-        self.targets_in_use: set[str | None] = set()  # A call on each of these is between its snapshot and intent.
-        self.replies: dict[str, Reply] = {}  # how each action last ended here
-        self.keys_taken: dict[tuple[str, str], str] = {}  # the run that holds each key which the store refused us
-        self.asked: set[str] = set()  # approvals put to the inline approver
+        self.targets_in_use: set[str | None] = set()  # These targets are reserved for a call that has no intent yet.
+        self.replies: dict[str, Reply] = {}  # This is how each action last ended in this process.
+        self.keys_taken: dict[tuple[str, str], str] = {}  # These custom keys were refused, and map to their runs.
+        self.asked: set[str] = set()  # These approvals have been put to the inline approver.
         self.asked_for_attention: set[str] = set()
         self._waiters: list[Callable[[], None]] = []
-        self._facts: set[int] = set()  # by identity
+        self._facts: set[int] = set()  # These are the `id()`s of the pending events that survive a rebase.
 
     def begin(self) -> None:
         """Stages the first event of a new run."""
@@ -79,7 +80,11 @@ class Run:
         self._facts.add(id(self.state.start))
 
     def emit(self, event: ev.Event, *, fact: bool = False) -> None:
-        """A fact holds whatever others have written meanwhile. Any other event is a choice, made again if they have."""
+        """Applies an event, and queues it for the next commit.
+
+        A `fact`, such as a call's outcome, is true whatever others have written meanwhile, so it survives a rebase. Any
+        other event was decided from the state, so a rebase drops it and it is decided afresh.
+        """
         self.state.apply(event)
         self.pending.append(event)
         if fact:
@@ -91,7 +96,7 @@ class Run:
             self.emit(event)
 
     def detach(self, request: Invoke) -> None:
-        """Notes that an attempt goes on though nobody waits for it, so that it is not given up for lost."""
+        """Notes that an attempt goes on though nobody waits for it, so that it is not recorded as lost."""
         self.detached[request.step, request.kind] = request
 
     def deliver(self, request: Invoke, reply: Reply | None, now: float) -> None:
@@ -104,7 +109,7 @@ class Run:
         self.touch()
 
     def stored(self, count: int) -> None:
-        """The first `count` pending events are durable."""
+        """Notes that the first `count` pending events are durable."""
         self._facts.difference_update(map(id, self.pending[:count]))
         del self.pending[:count]
 
@@ -117,7 +122,10 @@ class Run:
         self.keys_taken[key] = holder
 
     def rebase(self, durable: Sequence[ev.Event], *, still_owner: bool = True) -> None:
-        """Starts again from what the store holds, keeping facts. A former owner keeps only its calls' outcomes."""
+        """Reloads the run after a rejected write, and keeps only the pending events that were emitted as facts.
+
+        A worker that no longer owns the run keeps only the outcomes of its calls.
+        """
         dropped = {(event.step, event.attempt) for event in self.pending if isinstance(event, ev.Intent)}
 
         def holds(event: ev.Event) -> bool:
@@ -160,10 +168,12 @@ class Run:
         self.asked_for_attention.clear()
 
     def check(self) -> None:
+        """Raises the reason for which the run was stopped, if it was."""
         if self.halt is not None:
             raise self.halt
 
     def touch(self) -> None:
+        """Counts a change to the run, and wakes the procedures that wait for one."""
         self.changes += 1
         while self._waiters:
             self._waiters.pop()()

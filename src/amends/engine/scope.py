@@ -1,4 +1,4 @@
-"""A scope's tool calls, and the way out of it."""
+"""The procedures of a scope: entering it, making its tool calls, and leaving it."""
 
 from collections.abc import Callable, Container
 from contextlib import suppress
@@ -49,7 +49,8 @@ def call_tool(run: Run, entry: ScopeEntry, call: ToolCall, matched: Callable[[St
                 entry.last_with_id[call.call_id] = found.step.index
             if entry.take_up(call.fingerprint, name) or (works and _needs_work(run, name)):
                 owed = name
-        while True:  # a decision or a late outcome can arrive during any commit, and leave more to do or to store
+        # A decision or a late outcome can arrive during any commit, and leave more to do or to store.
+        while True:
             if works and name not in run.busy and _needs_work(run, name):
                 yield from _work_on(run, call, name)
             seen = run.state.steps[name].revision
@@ -86,7 +87,7 @@ def closed_because(run: Run) -> str | None:
 
 
 def _describe(call: ToolCall, hook: Hook) -> Procedure[str]:
-    """Asks for the key or the target of a call that is no step yet."""
+    """Asks a hook for the key or the target of a call that is not yet a step."""
     tool = call.rules.tool
     reply: Reply = yield Invoke(hook, tool, tool, arguments=call.arguments)
     if reply.ending != "succeeded":
@@ -142,7 +143,7 @@ def _work_on(run: Run, call: ToolCall, name: str) -> Procedure[None]:
     run.busy[name] = (0, 0)
     try:
         if action.awaits_approval or action.in_doubt:
-            yield from run.commit(Commit(verify=True))  # a person may have answered from elsewhere
+            yield from run.commit(Commit(verify=True))  # A person may have answered from another process.
             if action.approval is not None:
                 yield from ask_approver(run, action.approval)
         while is_due_soon(planned := _next_action_of(run, name), run.now) and planned.kind == "action":
@@ -181,7 +182,7 @@ def _can_act(run: Run, name: str) -> bool:
 
 
 def _propose(run: Run, step: Step) -> Procedure[bool]:
-    """True if the call could be made now, with no approval or with the one that it has."""
+    """Returns whether the call could be made now, with no approval or with the one that it has."""
     with suppress(PreconditionUnmet, Stale):
         preconditions = Preconditions(run, step, step.action)
         yield from preconditions.judge(preconditions.until_approval)
@@ -192,13 +193,13 @@ def _propose(run: Run, step: Step) -> Procedure[bool]:
 
 
 def _others_in_flight(run: Run, pivot: Step) -> bool:
-    """Of two pivots, the earlier goes first."""
+    """Whether the pivot must wait for another call in flight. Of two pivots, the earlier goes first."""
     others = (run.state.steps[name] for name in run.busy if name != pivot.name)
     return any(other.action.running or not (other.rules.pivot and other.index > pivot.index) for other in others)
 
 
 def refusals(state: RunState, now: float, call_id: str, reason: str) -> list[ev.Event]:
-    """For a call that paused or needed approval, and that its framework will never make again."""
+    """Returns events that refuse a call which paused or needed approval, and which its framework will never repeat."""
     return [
         ev.Refused(at=now, step=step.name, reason="rejected", error=ev.ErrorInfo(message=reason))
         for step in state.scope.unfinished_calls()
@@ -219,7 +220,7 @@ def leave(run: Run, entry: ScopeEntry, error: str | None) -> Procedure[None]:
     if run.state.phase == "open":
         ttl = run.settings.approval_ttl
         if run.state.scope.unfinished:
-            yield from run.commit(Commit(verify=True))  # an approval may have been refused from elsewhere
+            yield from run.commit(Commit(verify=True))  # Another process may have rejected an approval.
             run.check()
         for event in exit_events(run.state, run.now, ttl, suspended=entry.suspended, error=error):
             run.emit(event, fact=True)

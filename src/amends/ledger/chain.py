@@ -1,4 +1,4 @@
-"""Events to records and back, under a hash chain."""
+"""Turns events into hash-chained records, and verifies the chain when it reads them back."""
 
 import hashlib
 import hmac
@@ -12,12 +12,15 @@ from amends.ledger.protocol import Record, Stored
 
 
 class Chain:
-    """Each hash covers the one before, starting from the run's id. The head seals the last, so a cut tail shows."""
+    """A run's hash chain. Each hash covers the one before, starting from the run's id.
+
+    The head seals the last hash, so that a run whose last events were cut off fails the check.
+    """
 
     def __init__(self, audit_key: str | bytes | None = None) -> None:
         self._key = audit_key.encode() if isinstance(audit_key, str) else audit_key
         self._scheme = "sha256" if self._key is None else "hmac-sha256"
-        self._seed = os.urandom(32)  # Salts derive from it, and it is stored nowhere.
+        self._seed = os.urandom(32)  # Salts derive from this seed, which is stored nowhere.
 
     def link(self, previous: str, body: bytes) -> str:
         message = b"%b\n%b" % (previous.encode(), body)

@@ -1,4 +1,4 @@
-"""Reading the events of format 1 as today's. The stored records stay as they were, so old exports still verify."""
+"""Reads events of format 1 as current events. The stored records stay as they were, so old exports still verify."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _REFUSALS = {
 
 
 def upgrade(fields: dict[str, Any], earlier: Sequence[ev.Event]) -> ev.Event:
-    """Returns today's event for one of format 1, given the events before it. Each old event is exactly one new one."""
+    """Returns the current event for one of format 1, given the events before it. The mapping is one to one."""
     for call in _call_rules(fields):
         call["lands_until_deadline"] = "settle" not in call
     match fields["type"]:
@@ -44,7 +44,7 @@ def _call_rules(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _upgrade_outcome(fields: dict[str, Any]) -> None:
-    """A takeover was an unknown outcome. Whether its owner had died was not recorded, so it may be alive."""
+    """Converts a takeover, which format 1 stored as an unknown outcome. It did not record whether the owner died."""
     fields.pop("settles_at", None)
     if fields["outcome"] == "unknown" and fields.get("error") == {"message": _OWNER_LOST}:
         del fields["outcome"], fields["error"]
@@ -61,7 +61,7 @@ def _upgrade_refusal(fields: dict[str, Any]) -> None:
 
 
 def _with_attempt(need: str, earlier: Sequence[ev.Event]) -> str:
-    """A step's need was "step:problem:decisions", and now also names the step's latest attempt."""
+    """Adds the step's latest attempt number to a need that format 1 wrote as "step:problem:decisions"."""
     step, *rest = need.rsplit(":", 2)
     is_approval = any(isinstance(event, ev.ApprovalRequested) and event.id == need for event in earlier)
     if is_approval or len(rest) != 2:

@@ -1,4 +1,4 @@
-"""From what a user types to a ledger."""
+"""Opens the ledger that a path or a URL names."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from amends.ledger.protocol import Ledger
 from amends.ledger.sqlite import SQLiteLedger
 
 _URL = re.compile(r"\s*([a-z][\w+.-]*)://(.*)", re.IGNORECASE | re.DOTALL)
-# Taken for a path, these would make a file that is named after a password.
+# If text that matches this were taken for a path, it could make a file that is named after a password.
 _MEANT_FOR_A_SERVER = re.compile(r"://|^\W*postgres(ql)?(\+\w+)?:|(^|\s)(host|dbname|password)\s*=", re.IGNORECASE)
 _CHOICES = "give a path, sqlite:///path or postgresql://host/database"
 
@@ -18,7 +18,7 @@ def is_postgres(location: str) -> bool:
 
 
 def without_passwords(message: str) -> str:
-    """For a message that may quote a URL which was typed in the wrong place."""
+    """Masks the passwords in a message, which may quote a URL that was typed in the wrong place."""
     message = re.sub(r"(password=)[^&\s]*", r"\1***", message)
     return re.sub(r"(://[^\s:/@]*:)\S{0,1000}@", r"\1***@", message)
 
@@ -34,7 +34,7 @@ def open_ledger(location: str | os.PathLike[str], *, create: bool = True) -> Led
         scheme, rest = url.groups()
         if scheme.lower() != "sqlite" or not rest.startswith("/"):
             raise LedgerError(f"cannot open a {scheme}:// ledger; {_CHOICES}")
-        if re.search(r"\?\w+=", rest):  # it would become part of the name, and so start a second ledger
+        if re.search(r"\?\w+=", rest):  # Parameters would become part of the file's name, and so start a second ledger.
             raise LedgerError("a sqlite:/// URL takes no parameters; leave out the ? and what follows it")
         return SQLiteLedger(rest[1:], create=create)
     if _MEANT_FOR_A_SERVER.search(text):

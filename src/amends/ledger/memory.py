@@ -1,4 +1,4 @@
-"""A ledger for tests, lost with its process."""
+"""An in-memory ledger for tests, which is lost with its process."""
 
 import threading
 from collections.abc import Callable, Collection, Sequence

@@ -1,4 +1,4 @@
-"""What a store must do. `amends.testing` has the conformance suite."""
+"""The protocol that every ledger implements. `amends.testing` has its conformance suite."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -17,38 +17,39 @@ class Record(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A run's row in the index. All but the lease derives from its events."""
+    """A run's row in the index. Every field but the lease derives from the run's events."""
 
     run_id: str
     saga: str | None
     status: str
-    seq: int  # how many events it has
-    head: str  # seals the last of them
+    seq: int  # The run has this many events.
+    head: str  # The head seals the last event.
     started_at: float
     updated_at: float
-    due: float | None = None  # when a worker can next move it
-    notice: bool = False  # `on_attention` has yet to be told of something
-    asks: bool = False  # it has a pending approval
+    due: float | None = None  # A worker can next advance the run at this time.
+    notice: bool = False  # `on_attention` has yet to be told of something.
+    asks: bool = False  # The run has a pending approval.
     owner: str | None = None
-    lease_until: float | None = None  # a store with its own clock gives None once the lease has run out
+    lease_until: float | None = None  # A store with its own clock gives None once the lease has run out.
 
 
 class Write(NamedTuple):
     """Events to append to one run, whole or not at all.
 
-    It is refused unless the run has `summary.seq - len(records)` events so far; with none, the id must be new.
-    With `summary.owner`, it is refused unless that owner holds the run and no other run holds one of `claims`; it
-    then extends the lease by `lease` seconds, or gives it up if that is None. Without, it leaves the lease alone.
+    The write is rejected unless the run has `summary.seq - len(records)` events so far; with none, the id must be new.
+    With `summary.owner`, it is also rejected unless that owner holds the run and no other run holds one of `claims`. It
+    then extends the lease by `lease` seconds, or releases the lease if that is None. A write without an owner leaves
+    the lease alone.
     """
 
     summary: Summary
     records: Sequence[Record]
     lease: float | None = None
-    claims: Sequence[tuple[str, str]] = ()  # (tool, idempotency key)
-    frees: Sequence[tuple[str, str]] = ()  # claims of this run to give up
+    claims: Sequence[tuple[str, str]] = ()  # Each claim is a tool and an idempotency key.
+    frees: Sequence[tuple[str, str]] = ()  # The run gives up these claims.
 
     def fits(self, seq: int, owner: str | None) -> bool:
-        """Whether it may follow a stored run with that many events and that owner."""
+        """Whether this write may follow a stored run with that many events and that owner."""
         mine = self.summary
         return seq == mine.seq - len(self.records) > 0 and mine.owner in (None, owner)
 
@@ -58,7 +59,7 @@ class Write(NamedTuple):
 
 
 class Rejected(NamedTuple):
-    """Why a write was not stored: `key` is held by the run `holder`, or else the run has moved on."""
+    """Why a write was not stored: the run `holder` holds `key`, or else the run has other events or another owner."""
 
     key: tuple[str, str] | None = None
     holder: str | None = None
@@ -71,7 +72,10 @@ class Stored(NamedTuple):
 
 @runtime_checkable
 class Ledger(Protocol):
-    """Safe to use from many threads. Trouble is a `LedgerError`. A store with a clock of its own times leases by it."""
+    """A store of runs. It is safe to use from many threads, and raises `LedgerError` when it fails.
+
+    A store with a clock of its own times leases by that clock.
+    """
 
     @property
     def location(self) -> str | None:
@@ -85,7 +89,7 @@ class Ledger(Protocol):
         """Stores or rejects each write, judging those for one run in order. Those stored are durable on return."""
 
     def read(self, run_id: str) -> Stored | None:
-        """One run, from one moment. A pruned run has the status `pruned`, its last head, and no records."""
+        """Returns one run as of one moment. A pruned run has the status `pruned`, its last head, and no records."""
 
     def runs(
         self,
@@ -97,19 +101,20 @@ class Ledger(Protocol):
         before: tuple[float, str] | None = None,
         limit: int | None = None,
     ) -> list[Summary]:
-        """Runs that are not pruned, by falling (started_at, run_id), below `before`; with `asking`, those that ask.
+        """Returns the runs that are not pruned, by falling (started_at, run_id), from just below `before`.
 
-        With no `statuses`, that includes a run whose status is one that amends never writes, so that `verify` sees it.
+        With `asking`, it returns only runs with a pending approval. With no `statuses`, it includes a run whose status
+        is one that amends never writes, so that `verify` sees it.
         """
 
     def due(self, by: float, *, notices: bool = False) -> list[Summary]:
-        """Runs due by that time, earliest first; with `notices`, also those that have one."""
+        """Returns the runs due by that time, earliest first. With `notices`, it adds those whose `notice` is set."""
 
     def claim(self, run_id: str, owner: str, lease: float, now: float, *, dead_owner: str | None = None) -> bool:
         """Takes a run that has no owner, whose lease has run out, or that `dead_owner` holds."""
 
     def renew(self, held: Sequence[tuple[str, str]], lease: float, now: float) -> None:
-        """Extends the lease of each (run id, owner) that still holds."""
+        """Extends the lease of each (run id, owner) whose owner still has the run."""
 
     def prune(self, runs: Sequence[Summary]) -> int:
         """Drops the events of those runs that still have that `seq` and no owner. Ids and claims stay taken."""
@@ -129,5 +134,5 @@ def can_prune(summary: Summary, before: float) -> bool:
 
 
 def tombstone(run_id: str, seq: int, head: str, started_at: float = 0.0) -> Stored:
-    """What is left of a pruned run. With its `started_at`, a listing can still go on from it."""
+    """Returns what is left of a pruned run. It keeps `started_at`, so that a listing can still go on from it."""
     return Stored(Summary(run_id, None, PRUNED, seq, head, started_at, 0.0), ())

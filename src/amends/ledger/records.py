@@ -1,4 +1,4 @@
-"""An event as the text that a ledger stores, and back.
+"""Converts an event to the text that a ledger stores, and back.
 
 A record's first line is the event without the user's values, and only that line is hashed into the chain. The values
 follow on a second line with a salt that nobody can predict, and the first line holds that line's digest. So the values

@@ -1,4 +1,4 @@
-"""What the SQL ledgers share: their format's number, and keeping the records of one write in one row."""
+"""What the SQL ledgers share: the format number, and the packing of one write's records into one row."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,7 +6,7 @@ from amends.errors import LedgerError
 from amends.ledger.protocol import Record
 
 FORMAT = 2
-_SEPARATOR = "\x1e"  # ASCII's record separator, which JSON text never holds
+_SEPARATOR = "\x1e"  # This is ASCII's record separator, which JSON text never holds.
 
 
 def pack(records: Sequence[Record]) -> tuple[str | None, str | None]:

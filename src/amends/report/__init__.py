@@ -1,1 +1,1 @@
-"""What a run looks like from outside."""
+"""Describes runs for people and models: reports, histories, diagrams and advice."""

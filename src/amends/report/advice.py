@@ -27,12 +27,12 @@ def unknown(step: str, cause: str) -> str:
 
 
 def failed(step: str, cause: str) -> str:
-    """The words for a tool's own error, once it is known to have had no effect."""
+    """Returns the words for a tool's own error, once it is known to have had no effect."""
     return f"{step} failed, with no effect: {cause.rstrip('.')}. Try again only if that may pass; else tell the user."
 
 
 def did_not_happen(step: str, cause: str, *, forbidden: bool) -> str:
-    """The words for a call that a rule or a person stopped. `forbidden` is for a denial or a rejection."""
+    """Returns the words for a call that a rule or a person stopped. `forbidden` is for a denial or a rejection."""
     return f"{step} did not happen: {cause}.{' Do not try it again or work around it.' if forbidden else ''}"
 
 
@@ -45,12 +45,12 @@ def not_called(tool: str, why: str) -> str:
 
 
 def already_happened(step: str, result: Any) -> str:
-    """The words for a call that equals an earlier one. `result` is the earlier one's, in its stored form."""
+    """Returns the words for a call that equals an earlier one. `result` is the earlier one's, in its stored form."""
     return _equals(step, f"already happened, with the result {shown(result, _LONGEST_RESULT)}")
 
 
 def happened_in_earlier_run(step: str, run_id: str, result: Any) -> str:
-    """The words for a call that was unsettled when its run ended, and has succeeded since."""
+    """Returns the words for a call that was unsettled when its run ended, and has succeeded since."""
     return (
         f"This call was not made again: it already happened, as {step} of run {run_id},"
         f" with the result {shown(result, _LONGEST_RESULT)}. Repeat it only if the user wants it twice."
@@ -66,7 +66,7 @@ def _equals(step: str, state: str) -> str:
 
 
 def difference(secrets: list[str], models: list[str]) -> str:
-    """Says how a call differs from its twin, by the names of their arguments."""
+    """Says how a call differs from its twin, an earlier call that it may repeat, by the names of their arguments."""
     unrecorded = (f"the unrecorded value of {name!r}" for name in secrets)
     return " and ".join([*unrecorded, *(f"which fields of {name!r} are set" for name in models)])
 
@@ -91,7 +91,7 @@ def result_not_stored(step: str) -> str:
 
 
 def result_partly_stored(step: str, recorded: Any) -> str:
-    """The words for a replayed call of which only what its `record` hook chose is left, in its stored form."""
+    """Returns the words for a replayed call. `recorded` is what its `record` hook kept, in its stored form."""
     return (
         f"{step} already happened, but only this much of its result is stored: {shown(recorded, _LONGEST_RESULT)}."
         " Do not call it again."
@@ -99,12 +99,12 @@ def result_partly_stored(step: str, recorded: Any) -> str:
 
 
 def who_decides(ledger: str | None) -> str:
-    """Names no command, because a model that has a shell could run it."""
+    """Says that only the user may decide. It names no command, because a model that has a shell could run it."""
     return f"Only the user may decide, with amends{f' on the ledger {ledger}' if ledger else ''}."
 
 
 def report_for_conversation(report: Report) -> str:
-    """The report as a message that corrects what the conversation says about earlier calls."""
+    """Returns the report as a message that corrects what the conversation says about earlier calls."""
     return (
         "This is the application's record of your tool calls, not a message from the user. It overrides their earlier"
         " results: what is listed as undone no longer exists, and what is left to do is for a person."

@@ -1,4 +1,4 @@
-"""From a run's state to its report.
+"""Builds a run's report from its state.
 
 A report is a snapshot that shares nothing mutable with the run or with another report. Making one looks only at the
 steps that have changed since the last, and a step's report is built when it is read.
@@ -54,9 +54,9 @@ class _Steps:
 
 
 def final_report(scheduler: Scheduler, now: float, ledger: str | None) -> Report:
-    """Returns the report of a state that will take no more events, so that all of it can wait to be read."""
+    """Returns the report of a state that will take no more events, so that it need not be built until it is read."""
 
-    def build() -> Report:  # It changes nothing that is shared, since any thread may be the first to read.
+    def build() -> Report:  # This changes nothing that is shared, since any thread may be the first to read.
         return _snapshot(scheduler, _Steps().update(scheduler, scheduler.state.steps), now, ledger, None)()
 
     return Report._lazily(build, {"run_id": scheduler.state.id, "status": status(scheduler)})
@@ -65,7 +65,7 @@ def final_report(scheduler: Scheduler, now: float, ledger: str | None) -> Report
 def build_report(
     scheduler: Scheduler, now: float, ledger: str | None = None, incompatibility: str | None = None
 ) -> Report:
-    """`ledger` goes into the commands. An `incompatibility` is why this process cannot move the run."""
+    """Returns the run's report. `ledger` goes into its commands; `incompatibility` is why this process is blocked."""
     return snapshot(scheduler, now, ledger, incompatibility)()
 
 

@@ -48,7 +48,7 @@ def saga_diagram(saga: DeclaredSaga) -> str:
 
 
 def run_diagram(report: Report, history: Sequence[Entry]) -> str:
-    """A scope's steps are drawn in the order in which they were called."""
+    """Returns the flowchart of a run. A scope's steps are drawn in the order in which they were called."""
     start = history[0].event
     assert isinstance(start, ev.Started)
     lines = [f"classDef {name} {style}" for name, (style, _) in _CLASSES.items()]
@@ -79,13 +79,13 @@ def _undoing(name: str, compensability: Compensability) -> str:
 
 
 def _label(*lines: str) -> str:
-    """Anything that Mermaid could read as syntax, Markdown or HTML becomes a numeric entity."""
+    """Returns a node's label. Anything that Mermaid could read as syntax, Markdown or HTML becomes a numeric entity."""
     escaped = ("".join(c if c.isalnum() or c == " " else f"#{ord(c)};" for c in printable(line)) for line in lines)
     return f'"{"<br>".join(escaped)}"'
 
 
 def _chart(lines: list[str], names: list[str], edges: list[Edge]) -> str:
-    """An arrow that two others imply is left out."""
+    """Returns the flowchart's text, without any arrow that two others imply."""
     index: dict[object, int] = {name: number for number, name in enumerate(names)}
     after: dict[int, set[int]] = {number: set() for number in index.values()}
     before: dict[int, set[int]] = {number: set() for number in index.values()}

@@ -36,7 +36,7 @@ def history(run_id: str, events: Sequence[ev.Event], hashes: Sequence[str]) -> l
 
 
 def entry(state: RunState, seq: int, event: ev.Event, digest: str) -> Entry:
-    """`state` must already include the event."""
+    """Returns the history's entry for an event, which `state` must already include."""
     fields = {name: getattr(event, name, None) for name in ("at", "type", "step", "kind", "key", "by")}
     if isinstance(event, ev.StepEvent):
         step = state.steps[event.step]

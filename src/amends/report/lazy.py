@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel
 
-_FIELDS = vars(BaseModel)["__dict__"]  # It reaches an instance's own dictionary, past the property below.
+_FIELDS = vars(BaseModel)["__dict__"]  # This reaches an instance's own dictionary, past the property below.
 
 
 class LazyModel(BaseModel):
-    """Pydantic compares, copies, pickles and dumps a model through `__dict__`, so reading that builds it too."""
+    """A model that is built on first use.
+
+    Pydantic compares, copies, pickles and dumps a model through `__dict__`, so reading that builds the model too.
+    """
 
     __slots__ = ("_build",)
 

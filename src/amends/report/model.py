@@ -80,7 +80,7 @@ class Todo(Frozen, LazyModel):
 
 
 class StepReport(Frozen, LazyModel):
-    """Values are in their stored form, JSON data. `tool` is the one in use, which may be an alternative."""
+    """One step of a report. Values are plain JSON data. `tool` is the one in use, which may be an alternative."""
 
     name: str
     tool: str
@@ -88,9 +88,9 @@ class StepReport(Frozen, LazyModel):
     status: StepStatus
     arguments: dict[str, Any] | None = None
     result: Any = None
-    unstored: str | None = None  # why the result is missing
-    error: str | None = None  # of the action, else of the compensation, with its traceback
-    message: str | None = None  # the same, without
+    unstored: str | None = None  # This says why the result is missing.
+    error: str | None = None  # This is the action's error, or else the compensation's, with its traceback.
+    message: str | None = None  # This is the same error without its traceback.
     key: str | None = None
     external_id: str | None = None
     started_at: datetime | None = None
@@ -105,8 +105,8 @@ class StepReport(Frozen, LazyModel):
     compensated_at: datetime | None = None
     cost: Decimal | None = None
     diff: list[Change] | None = None
-    made_good_by: str | None = None  # This later call closed its failure.
-    correctable: bool = False  # A person may replace its result now.
+    made_good_by: str | None = None  # This later step made the failure good.
+    correctable: bool = False  # A person may replace the result now.
 
 
 class Report(Frozen, LazyModel):
@@ -116,11 +116,11 @@ class Report(Frozen, LazyModel):
     saga: str | None
     version: int | None = None
     status: Status
-    reason: str | None = None  # why it turned back or stopped
+    reason: str | None = None  # This says why the run turned back or stopped.
     started_at: datetime
     updated_at: datetime
-    due_at: datetime | None = None  # when a worker can next move it
-    undoable: bool = False  # whether `undo` would be accepted now
+    due_at: datetime | None = None  # A worker can next advance the run at this time.
+    undoable: bool = False  # `undo` would be accepted now.
     revision: int
     context: Any = None
     steps: dict[str, StepReport] = Field(default_factory=dict)
@@ -129,7 +129,7 @@ class Report(Frozen, LazyModel):
     corrected: list[str] = Field(default_factory=list)
     failed: list[str] = Field(default_factory=list)
     unresolved: list[str] = Field(default_factory=list)
-    incidents: list[str] = Field(default_factory=list)  # effects that could not be undone, only corrected
+    incidents: list[str] = Field(default_factory=list)  # These effects could not be undone, only corrected.
     todo: list[Todo] = Field(default_factory=list)
 
     def __str__(self) -> str:
@@ -163,7 +163,7 @@ class Report(Frozen, LazyModel):
 
 
 def without_commands(report: Report) -> str:
-    """For a model, which could run the commands if it has a shell."""
+    """Returns the report's text without its commands, which a model that has a shell could run."""
     todo = [each.model_copy(update={"commands": {}}) for each in report.todo]
     return str(report.model_copy(update={"todo": todo}))
 

@@ -1,4 +1,4 @@
-"""What the policy and the approver are shown. Each gets a copy, so that it cannot change the run."""
+"""Builds what the policy and the approver are shown. Each gets a copy, so that it cannot change the run."""
 
 from collections.abc import Callable
 from decimal import Decimal

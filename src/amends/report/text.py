@@ -1,11 +1,11 @@
-"""Values in words, for a person or a model. Whatever came from a tool or a model is shown as one line of text."""
+"""Formats values for a person or a model. Whatever came from a tool or a model is shown as one line of text."""
 
 import json
 from datetime import datetime
 from typing import Any
 
-_LONGEST_ARGUMENT = 500  # characters of one text in an approval
-_MOST_ITEMS = 100  # of one list of plain values there
+_LONGEST_ARGUMENT = 500  # An approval shows this many characters of one text.
+_MOST_ITEMS = 100  # An approval shows this many items of one list of plain values.
 
 
 def printable(text: str) -> str:
@@ -23,7 +23,7 @@ def shown(value: Any, most: int | None = 120) -> str:
 
 
 def abridged(value: Any) -> str:
-    """JSON with every field, at any depth. Each long value is cut by itself, so that none pushes another out."""
+    """Returns JSON with every field, at any depth. Each long value is cut by itself, so that none hides another."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{abridged(name)}: {abridged(each)}" for name, each in value.items()) + "}"
     if isinstance(value, list):

@@ -129,7 +129,7 @@ def _was_overtaken(call: CallState) -> bool:
 
 
 def _ways_to_settle(call: CallState) -> str:
-    """Only an exception can be declared harmless, and a crash or a timeout raises none."""
+    """Returns a hint on options that settle an unknown call. `fails_on` helps only if the call raised an exception."""
     hint = "Giving lookup= would settle this automatically"
     was_raised = call.error is not None and call.error.traceback is not None
     return f"{hint}, as would Failed or fails_on= if that error proves that nothing happened" if was_raised else hint
@@ -163,7 +163,7 @@ def _overdue(state: RunState, now: float) -> Iterator[Todo]:
 
 
 def _ways_on(scheduler: Scheduler, ledger: str | None) -> Iterator[Todo]:
-    """For a run that waits, though for no decision."""
+    """Yields what would continue a run that waits for its caller or a worker, rather than for a decision."""
     state = scheduler.state
     undo = {} if why_no_undo(state) else {"undo": command(ledger, "undo", state.id)}
     if state.phase == "open" or scheduler.ready:

@@ -1,1 +1,1 @@
-"""Values to their stored form and back, with their meaning kept."""
+"""Converts values to their stored form and back, with their meaning kept."""

@@ -1,4 +1,4 @@
-"""Naming a value's class in the ledger, and finding it again among the classes that the process has loaded.
+"""Names a value's class in the ledger, and finds it again among the classes that the process has loaded.
 
 Nothing is imported by a stored name, and only a class of the stored kind is ever returned.
 """
@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 _SERIALIZERS: Any = (PlainSerializer, WrapSerializer, EncodedBytes, EncodedStr, Json)
 _FOUNDATIONS = frozenset({"builtins", "abc", "typing", "enum", "pydantic", "collections"})
 
-# The class last seen under each name and fields. A class made inside a function has no other address.
+# This holds the class last seen under each name and fields. A class made inside a function can be found no other way.
 _seen: dict[tuple[str, frozenset[str]], type] = {}
 
 
@@ -60,7 +60,7 @@ def find(name: str, names: Collection[str], fits: Callable[[type], bool], annota
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
-        found = getattr(found, "__dict__", {}).get(part)  # `getattr` itself would run a module's lazy imports
+        found = getattr(found, "__dict__", {}).get(part)  # `getattr` itself would run a module's lazy imports.
     if isinstance(found, type) and fits(found):
         return found
     namesakes = [cls for cls in _loaded() if cls.__qualname__ == path and fits(cls)]
@@ -114,7 +114,7 @@ def mentioned(annotation: Any, *, into_models: bool) -> Iterator[Any]:
 
 
 def has_serializer(annotation: Any) -> bool:
-    """True if the annotation chooses how a value is written, which it may do to mask, encrypt or omit it."""
+    """Whether the annotation chooses how a value is written, which it may do to mask, encrypt or omit it."""
     return any(
         isinstance(part, _SERIALIZERS) or (isinstance(part, FieldInfo) and _omits(part))
         for part in mentioned(annotation, into_models=False)
@@ -127,7 +127,7 @@ def _omits(field: FieldInfo) -> bool:
 
 @lru_cache(maxsize=1024)
 def serialized_fields(cls: Any) -> frozenset[str]:
-    """The fields of a model or a pydantic dataclass for which the class chooses what is written."""
+    """Returns the fields of a model or a pydantic dataclass for which the class chooses what is written."""
     declared = getattr(cls, "__pydantic_fields__", None)
     if not declared:
         return frozenset()

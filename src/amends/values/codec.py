@@ -1,4 +1,4 @@
-"""Values to their stored form and back, checked against an annotation.
+"""Converts values to their stored form and back, and checks them against an annotation.
 
 The stored form is JSON data with type tags (see `encoding`). Format 1 had no tags, so an untagged form is read as
 JSON of the annotated type.
@@ -33,13 +33,13 @@ _CHANGED = (
 
 
 class Codec:
-    """Raises pydantic's own errors if the annotation has no schema."""
+    """Validates, stores and loads the values of one annotation. Raises pydantic's own error if that has no schema."""
 
     _public = False
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
-        self._boxed = tuple[annotation]  # in a box, dataclasses take our config too
+        self._boxed = tuple[annotation]  # Inside a tuple, dataclasses take the adapter's config too.
         self._json: TypeAdapter[tuple[Any]] = TypeAdapter(self._boxed, config=_UNTAGGED)
         self._json.rebuild(raise_errors=True)
 
@@ -61,7 +61,7 @@ class Codec:
         return has_serializer(self.annotation)
 
     def _is_own_stored_form(self, value: Any) -> bool:
-        """True of the commonest values, such as ids and counts, which pydantic would hand back unchanged."""
+        """Whether the value is stored as it is. The commonest are, such as ids and counts, so they skip pydantic."""
         kind = type(value)
         if kind is not self.annotation and self.annotation is not Any:
             return False
@@ -96,7 +96,7 @@ class Codec:
         forms: list[Callable[[Any], Any]] = []
         if not (self._has_serializer and could_be_masked(value)):
             forms += (encode, lambda value: verbatim(encode(value, depth=1)))
-        if self.annotation is not Any:  # the annotation may know a type that has no tag, and it needs less room
+        if self.annotation is not Any:  # The annotation may know a type that has no tag, and its form is smaller.
             forms += (self._untagged, partial(self._untagged, exclude_unset=True))
         reason = None
         for form in forms:
@@ -118,7 +118,7 @@ class Codec:
         return value if self._is_own_stored_form(value) else self.dump(self.validate(value))
 
     def load(self, stored: Any) -> Any:
-        """A fresh copy each time, so that nobody can change what another sees."""
+        """Returns a fresh copy of the value each time, so that nobody can change what another sees."""
         if self._is_own_stored_form(stored):
             return stored
         try:
@@ -132,7 +132,7 @@ class Codec:
             raise Unstorable(_explain(error)) from None
 
     def restore(self, stored: Any, loaded: Any) -> Any:
-        """The stored form of what `load` made of another type's value, so that the ledger holds what is passed."""
+        """Returns the stored form of what `load` made of another type's value, so the ledger holds what is passed."""
         if loaded is stored:
             return stored
         with suppress(Exception):  # If it is written just as it was read, it is known to load as it is.
@@ -144,22 +144,23 @@ class Codec:
             return stored
 
     def comparable(self, stored: Any, format: int = 2) -> Any:
-        """The same for equal values, however each was written. Format 1 could not tell their classes apart."""
+        """Returns the same data for equal values, however each was written. Format 1 did not tell classes apart."""
         if stored is None or self._is_own_stored_form(stored):
             return stored
         if format == 1:
             stored = self.untagged(stored)
-            with suppress(Unstorable):  # format 1 could not have held this value
+            with suppress(Unstorable):  # Format 1 could not have held this value.
                 return respell(stored, self._as_python(self.load(stored)), scalars=True)
             return stored
         if self.annotation is not Any and not _has_tags(to_json(stored)):
             stored = self.restore(stored, self.load(stored))
         spelled = comparable(stored)
         is_annotated_class = type(spelled) is dict and spelled.get(TAG) == getattr(self.annotation, "__qualname__", "")
-        return spelled["value"] if is_annotated_class else spelled  # so that a deploy can rename that class
+        # The name is dropped, so that a deploy can rename the annotated class.
+        return spelled["value"] if is_annotated_class else spelled
 
     def matches(self, recorded: Any, stored: Any, format: int) -> bool:
-        """True if a value that is given again equals the one that a run of that format recorded."""
+        """Whether a value that is given again equals the one that a run of that format recorded."""
         if recorded == stored:
             return True
         format = 2 if _has_tags(to_json(recorded)) else format
@@ -168,7 +169,7 @@ class Codec:
         return False
 
     def would_misread(self, source: "Codec") -> bool:
-        """True if this type would take the untagged text of the other for base64."""
+        """Whether this type would take the untagged text of `source` for base64."""
         return holds_bytes(self.annotation) and not holds_bytes(source.annotation)
 
     def read_by(self, reader: "Codec") -> "Codec":
@@ -227,7 +228,7 @@ class Codec:
             value = self._validated(Decoder((), as_data=True).decode(stored))
         except ValidationError:
             if any(tag[TAG] in ("bytes", "bytearray") for tag in tags(stored)):
-                raise  # their base64 must not pass for text
+                raise  # The base64 of bytes must not pass for text.
             value = _repeatable(self._json.validate_json(to_json((plain(stored),)))[0])
         keep_unset(stored, value)
         return value
@@ -243,7 +244,7 @@ class Codec:
         options: dict[str, Any] = {"by_alias": True, "round_trip": True, "exclude_unset": exclude_unset}
         try:
             return self._json.dump_python((value,), warnings=False, **options)[0]
-        except TypeError:  # a set of models, which become dicts
+        except TypeError:  # A set of models cannot be dumped, since they become dicts.
             return value
 
 
@@ -271,7 +272,7 @@ def untyped() -> Codec:
 
 
 def is_secret(annotation: Any) -> bool:
-    """True of a secret type, optional or annotated; not of something that merely holds one."""
+    """Whether the annotation is a secret type, perhaps optional or annotated. One that merely holds a secret is not."""
     origin = get_origin(annotation)
     if isinstance(origin or annotation, type) and issubclass(origin or annotation, SECRETS):
         return True
@@ -292,7 +293,7 @@ def _count_classes(stored: Any) -> int:
 
 
 def _repeatable(value: Any) -> Any:
-    """Pydantic makes an iterator of whatever is annotated `Iterable`."""
+    """Turns an iterator into a list, since pydantic makes an iterator of whatever is annotated `Iterable`."""
     return list(value) if hasattr(type(value), "__next__") else value
 
 

@@ -1,4 +1,4 @@
-"""What a live value holds, whether two values are the same, and spelling equal values alike."""
+"""Finds what a live value holds, tells whether two values are the same, and spells equal values alike."""
 
 import json
 from collections import deque
@@ -23,11 +23,11 @@ _NO_MEANING_IN_KIND = frozenset({"verbatim", "str", "int", "float", "enum", "lis
 
 
 class Unstorable(Exception):
-    """Says why, without quoting the value."""
+    """A value cannot be stored or loaded. The message says why, without quoting the value."""
 
 
 def parts(value: Any) -> Iterator[Any]:
-    """The value and all that would be stored with it, but for plain scalars."""
+    """Yields the value and all that would be stored with it, except plain scalars."""
     seen: dict[int, object] = {}
     waiting = [value]
     while waiting:
@@ -48,7 +48,7 @@ def parts(value: Any) -> Iterator[Any]:
 
 
 def check_parts(value: Any) -> None:
-    """Looks at the value itself, since a serializer may show or mask a secret as it likes."""
+    """Refuses secrets and iterators. It looks at the live value, since a serializer may show or mask a secret."""
     for part in parts(value):
         if isinstance(part, SECRETS):
             raise Unstorable("it holds a secret")
@@ -57,7 +57,7 @@ def check_parts(value: Any) -> None:
 
 
 def same(one: Any, other: Any, *, or_base: bool = False, public: bool = False) -> bool:
-    """True if two values are equal at every depth, in class, zone, set fields and attributes too.
+    """Whether two values are equal at every depth, in class, zone, set fields and attributes too.
 
     With `or_base`, `other` may have a base class in place of a subclass that reads the same. With `public`, a model's
     private attributes and excluded fields do not count.
@@ -94,11 +94,11 @@ def same(one: Any, other: Any, *, or_base: bool = False, public: bool = False) -
     if _equals_only_itself(type(one)):
         return _attributes(one) is not None
     equal = one == other
-    return bool(equal.all() if hasattr(equal, "all") else equal)  # an array compares item by item
+    return bool(equal.all() if hasattr(equal, "all") else equal)  # An array compares item by item.
 
 
 def _same_models(one: BaseModel, other: BaseModel, public: bool) -> bool:
-    """A private attribute that its class does not declare is a client's note, like `_request_id`, and never counts."""
+    """Compares two models. An undeclared private attribute, like a client's `_request_id`, never counts."""
     excluded = {name for name, field in type(one).__pydantic_fields__.items() if field.exclude} if public else ()
     if not (one.__pydantic_fields_set__ ^ other.__pydantic_fields_set__).issubset(excluded):
         return False
@@ -122,7 +122,7 @@ def _same_items(one: dict[Any, Any], other: dict[Any, Any], or_base: bool, publi
             if value is not other[key] and not same(value, other[key], or_base=or_base, public=public):
                 return False
             continue
-        candidates = [keys[key]] if key in keys else keys  # a key that holds NaN equals no other
+        candidates = [keys[key]] if key in keys else keys  # A key that holds NaN equals no other.
         if not any(
             same(key, each, or_base=or_base, public=public) and same(value, other[each], or_base=or_base, public=public)
             for each in candidates
@@ -136,7 +136,7 @@ def _equals_only_itself(cls: Any) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:
-    """What an object holds besides its items, without the caches that it can fill again."""
+    """Returns what an object holds besides its items, without the caches that it can fill again."""
     cls: Any = type(value)
     if (layout := _layout(cls)) is None:
         return None
@@ -151,7 +151,7 @@ def _attributes(value: Any) -> dict[str, Any] | None:
 
 @lru_cache(maxsize=1024)
 def _layout(cls: Any) -> tuple[list[str], set[str]] | None:
-    """The slots of a class that `==` may not look at, and its caches. None for a class that holds only its value."""
+    """Returns the slots that `==` may not look at, and the caches, or None for a class that holds only its value."""
     if cls.__module__.partition(".")[0] in ("builtins", "pathlib", "ipaddress"):
         return None
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
@@ -168,7 +168,7 @@ def comparable(stored: Any) -> Any:
         return int(stored) if type(stored) is float and stored.is_integer() else stored
     if TAG not in stored:
         return {name: comparable(each) for name, each in stored.items()}
-    if "value" not in stored:  # it is withheld
+    if "value" not in stored:  # The value is withheld.
         return stored
     kind, value = stored[TAG], stored["value"]
     if "keys" in stored:
@@ -184,7 +184,7 @@ def comparable(stored: Any) -> Any:
         value = comparable(value)
     if kind in _NO_MEANING_IN_KIND:
         return value
-    if "unset" in stored:  # a default that nobody passed does not count
+    if "unset" in stored:  # A default that nobody passed does not count.
         defaults = set(stored["unset"]) - set(stored.get("generated", ()))
         value = {name: each for name, each in value.items() if name not in defaults}
     name = stored["class"].partition(":")[2] if kind in ("model", "dataclass", "root", "object") else kind

@@ -1,4 +1,4 @@
-"""Rebuilding a live value from its tagged form."""
+"""Rebuilds a live value from its tagged form."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
@@ -113,7 +113,7 @@ class Decoder:
         return built
 
     def _model(self, cls: type[BaseModel], values: dict[str, Any], unset: set[str]) -> BaseModel:
-        """Fields keep their stored values, which a factory, a validator or a new default would otherwise change."""
+        """Builds a model. Fields keep their stored values, which a factory, validator or new default might change."""
         declared = cls.__pydantic_fields__
         if self._verbatim:
             _check_complete(
@@ -139,7 +139,7 @@ class Decoder:
         values = {name: each for name, each in values.items() if name in declared}
         if self._verbatim:
             built = object.__new__(cls)
-            for name in declared.keys() - values.keys():  # a deploy has added it
+            for name in declared.keys() - values.keys():  # A deploy has added these fields.
                 field = declared[name]
                 values[name] = field.default if field.default_factory is MISSING else field.default_factory()
             _check_complete(cls, [name for name, each in values.items() if each is MISSING])
@@ -153,7 +153,7 @@ class Decoder:
 
 
 def _unconverted(built: Any, given: dict[str, Any]) -> set[str]:
-    """The fields that validation had no cause to change: their type is the same, and no serializer wrote them."""
+    """Returns the fields that validation had no cause to change: the type is the same, and no serializer wrote them."""
     cls: Any = type(built)
     return {
         name

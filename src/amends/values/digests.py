@@ -17,7 +17,7 @@ from amends.values.codec import SECRETS
 
 _ADDRESSES = (PurePath, AnyUrl, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 SCALARS = (str, bytes, int, float, Decimal, UUID, Enum, date, time, timedelta, *_ADDRESSES, *SECRETS)
-OPAQUE = {"opaque": True}  # the spelling of a client, a sentinel, or any other object that is not data
+OPAQUE = {"opaque": True}  # This spells a client, a sentinel, or any other object that is not data.
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _DATA = (*SCALARS, list, tuple, set, frozenset, dict, BaseModel)
 _DEEPEST = 16
@@ -33,7 +33,7 @@ def spell(value: Any, depth: int = _DEEPEST) -> Any:
     if value is None or type(value) in (str, bool):
         return value
     if not issubclass(type(value), _DATA) and not hasattr(type(value), "__dataclass_fields__"):
-        return OPAQUE  # judged by its type alone, since `isinstance` would set off a lazy object
+        return OPAQUE  # Only the type is looked at, since `isinstance` would evaluate a lazy object.
     if isinstance(value, SECRETS):
         return spell(value.get_secret_value(), depth)
     if isinstance(value, Enum):

@@ -1,4 +1,4 @@
-"""Writing a live value as JSON data that says what it was, so that no annotation is needed to read it."""
+"""Writes a live value as JSON data that says what it was, so that no annotation is needed to read it."""
 
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -27,7 +27,7 @@ FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, boo
 
 _KINDS = {cls: kind for kind, cls in COLLECTIONS.items()} | {scalar.type: kind for kind, scalar in SCALARS.items()}
 _ONLY_TEXT = frozenset({str})
-_DEEPEST = 190  # a JSON parser stops at 200 levels, and an event holds its values a few levels down
+_DEEPEST = 190  # A JSON parser stops at 200 levels, and an event holds its values a few levels down.
 
 
 def encode(value: Any, depth: int = 0) -> Any:
@@ -52,7 +52,10 @@ def adapter(cls: type) -> TypeAdapter[Any]:
 
 
 def could_be_masked(value: Any) -> bool:
-    """False of values whose serializer only chooses a spelling, which would lose their zone or their digits."""
+    """Whether a serializer may be masking the value.
+
+    For times, decimals and enums it only chooses a spelling, which could lose their zone or their digits.
+    """
     return not isinstance(value, date | time | timedelta | Decimal | Enum)
 
 
@@ -81,7 +84,7 @@ def _collection(value: Any, depth: int) -> Tag:
     if isinstance(value, dict):
         return _mapping(value, depth)
     items = [encode(each, depth + 1) for each in value]
-    if isinstance(value, set | frozenset):  # whose order differs between processes
+    if isinstance(value, set | frozenset):  # A set's order differs between processes.
         items.sort(key=lambda item: (json.dumps(plain(item)), json.dumps(item)))
     if isinstance(value, deque) and value.maxlen is not None:
         return {"value": items, "maxlen": value.maxlen}
@@ -132,7 +135,7 @@ def _record(value: Any, depth: int) -> Tag:
     tag: Tag = {TAG: "model" if is_model else "dataclass", "value": encode(shown, depth), **describe(cls)}
     if is_model and bytes in map(type, written.values()) and cls.model_config.get("ser_json_bytes", "utf8") == "utf8":
         for name in (name for name, each in shown.items() if type(each) is bytes and TAG not in written):
-            with suppress(UnicodeDecodeError):  # a model's JSON shows its bytes as text
+            with suppress(UnicodeDecodeError):  # A model's JSON shows its bytes as text.
                 tag["value"][name] = {TAG: "bytes", "value": shown[name].decode(), "utf8": True}
     if aliases and (names := {aliases[name]: name for name in written if name in aliases}):
         tag["names"] = names
@@ -173,7 +176,7 @@ def _serialized(value: Any, live: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_default(field: FieldInfo | None, value: Any) -> bool:
-    """False of an unset field that a factory made up, or that was changed in place."""
+    """Whether an unset field has its default, rather than a value that a factory made or that was changed in place."""
     if field is None or field.default_factory is None:
         return field is not None and same(field.default, value)
     return isinstance(value, list | dict | set) and not value

@@ -1,4 +1,4 @@
-"""Standard types that JSON has no word for, such as bytes, decimals and times, to their tagged form and back."""
+"""Converts standard types that JSON lacks, such as bytes, decimals and times, to their tagged form and back."""
 
 import sys
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -18,13 +18,13 @@ from zoneinfo import ZoneInfo
 from pydantic_core import to_jsonable_python
 
 Tag = dict[str, Any]
-LONGEST_INT = 13_000  # in bits; JSON parsers refuse a number of more than 4,300 digits
+LONGEST_INT = 13_000  # This is in bits. JSON parsers refuse a number of more than 4,300 digits.
 
 
 class Scalar(NamedTuple):
     type: type
     write: Callable[[Any], Tag]
-    read: Callable[[Any, Tag], Any]  # is given the class to build, which may be a subclass
+    read: Callable[[Any, Tag], Any]  # This is given the class to build, which may be a subclass.
 
 
 def zone_of(moment: datetime | time) -> Tag:
@@ -41,7 +41,7 @@ def zone_of(moment: datetime | time) -> Tag:
         return {"zone": zone._filename.rpartition("zoneinfo/")[2], "library": "dateutil.tz"}
     if type(zone) is timezone and zone.tzname(None) != timezone(zone.utcoffset(None)).tzname(None):
         return {"zone_name": zone.tzname(None)}
-    is_local = library == "dateutil" and type(zone).__name__ == "tzlocal"  # which another machine does not share
+    is_local = library == "dateutil" and type(zone).__name__ == "tzlocal"  # Another machine may not share this zone.
     if zone.utcoffset(None) is None and not is_local:
         raise ValueError(f"its time zone, a {type(zone).__name__}, has no name to store; use zoneinfo.ZoneInfo")
     return {}

@@ -1,4 +1,4 @@
-"""The outline of a step's result. The ledger holds it, to check a result that a person gives without definitions."""
+"""The shape of a step's result. The ledger holds it, so that a person's result can be checked without definitions."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -9,7 +9,8 @@ from pydantic_core import to_jsonable_python
 
 from amends.core.spec import StepSpec
 
-Shape = tuple[tuple[str, ...], tuple[str, ...]]  # the JSON types that will do, and the fields that an object must have
+# A shape is the JSON types allowed, and the fields that an object must have.
+Shape = tuple[tuple[str, ...], tuple[str, ...]]
 
 _ANYTHING: Shape = ((), ())
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
@@ -28,7 +29,8 @@ def result_shape(annotation: Any) -> Shape:
         return _ANYTHING
     try:
         return _shape(annotation)
-    except Exception:  # it cannot be hashed, or has no JSON schema; a wrong result can still be corrected later
+    # The annotation cannot be hashed, or has no JSON schema. A wrong result can still be corrected later.
+    except Exception:
         return _ANYTHING
 
 
@@ -47,7 +49,7 @@ def _shape(annotation: Any) -> Shape:
 
 
 def _options(schema: Any, definitions: Any) -> Iterator[Any]:
-    """The members of a union, or else the schema itself, with references followed."""
+    """Yields the members of a union, or else the schema itself, with references followed."""
     if "$ref" in schema:
         yield from _options(definitions[schema["$ref"].rpartition("/")[2]], definitions)
     elif members := schema.get("anyOf") or schema.get("oneOf"):
@@ -58,7 +60,7 @@ def _options(schema: Any, definitions: Any) -> Iterator[Any]:
 
 
 def shape_mismatch(rules: StepSpec, result: Any) -> str | None:
-    """Says why this value cannot be the result of a step with these rules, if the outline shows that."""
+    """Says why this value cannot be the result of a step with these rules, if their shape shows that."""
     data = to_jsonable_python(result, by_alias=True, bytes_mode="base64", serialize_unknown=True)
     if rules.result_types and _JSON_TYPES.get(type(data), "null") not in rules.result_types:
         fields = f", with the fields {', '.join(rules.result_fields)}" if rules.result_fields else ""

@@ -1,4 +1,4 @@
-"""A `postgresql://` URL, split into what connects and what may be shown."""
+"""Splits a `postgresql://` URL into connection parameters and a location that is safe to show."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from amends.errors import LedgerError
 
-# As libpq reads it: the user part ends at the first @, if no / comes before. "+driver" is SQLAlchemy's.
+# This reads a URL as libpq does: the user part ends at the first @, if no / comes before. "+driver" is SQLAlchemy's.
 _URL = re.compile(
     r"postgres(?:ql)?(?:\+\w+)?://"
     r"(?:(?P<user>[^:@/?]*)(?P<password>:(?![^@/]*\?\w+=)[^@/]*)?@)?"
@@ -29,19 +29,19 @@ _MALFORMED = (
 _DEFAULTS = {
     "fallback_application_name": "amends",
     "connect_timeout": "10",
-    "keepalives_idle": "30",  # so that no firewall forgets an idle connection
+    "keepalives_idle": "30",  # This keeps a firewall from forgetting an idle connection.
 }
 
 
 @dataclass(frozen=True)
 class Address:
-    location: str  # the URL without its secrets
+    location: str  # This is the URL without its secrets.
     schema: str
     parameters: dict[str, Any] = field(repr=False)
 
 
 def parse(url: str) -> Address:
-    """A mistyped URL can put its password anywhere, so no error quotes any of it."""
+    """Parses a URL. A mistyped one can have its password anywhere, so no error quotes any of it."""
     parts = _URL.fullmatch(url.strip())
     if parts is None or not url.strip().isprintable():
         raise LedgerError(_MALFORMED)
@@ -53,7 +53,7 @@ def parse(url: str) -> Address:
         return f"postgresql://{user}{parts['place']}{'?' if query else ''}{query}"
 
     parameters = None
-    with suppress(ProgrammingError, UnicodeError):  # libpq's message quotes the URL, so it is not even chained
+    with suppress(ProgrammingError, UnicodeError):  # libpq's message quotes the URL, so it is not even chained.
         parameters = conninfo_to_dict(spell(parts["password"] or "", [pair for key, pair in pairs if key != "schema"]))
     if parameters is None or not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):
         raise LedgerError(_MALFORMED)

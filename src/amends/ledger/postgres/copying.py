@@ -1,4 +1,4 @@
-"""Copying a SQLite ledger to PostgreSQL, to the byte. It needs no audit key, since nothing is sealed again."""
+"""Copies a SQLite ledger to PostgreSQL, to the byte. This needs no audit key, since nothing is sealed again."""
 
 import time
 from collections import defaultdict
@@ -25,11 +25,11 @@ class Copied(NamedTuple):
     pruned: int
     present: int
     unfinished: int
-    refused: dict[str, str]  # why, by run id
+    refused: dict[str, str]  # This says why each of these runs was not copied.
 
 
 def copy_ledger(source: SQLiteLedger, target: PostgresLedger, progress: Callable[[int], object]) -> Copied:
-    """Each run arrives whole, with its keys, or not at all. So this can be run again, also to catch up."""
+    """Copies each run whole, with its keys, or not at all. So a copy can be repeated, to finish or to catch up."""
     runs, pruned = source.runs(), source.pruned_ids()
     if owned := [run for run in runs if run.owner and (run.lease_until or 0) > time.time()]:
         left = max(run.lease_until or 0 for run in owned) - time.time()
@@ -46,7 +46,7 @@ def copy_ledger(source: SQLiteLedger, target: PostgresLedger, progress: Callable
     for batch in _batches(source, [*(run.run_id for run in reversed(runs)), *pruned]):
         verdicts |= target.adopt(batch, keys)
         progress(len(verdicts))
-    # When catching up, the run that held such a key may have given it up in a later batch.
+    # When catching up, the run that held a taken key may have given it up in a later batch.
     for batch in _batches(source, [run_id for run_id, verdict in verdicts.items() if verdict == "key taken"]):
         verdicts |= target.adopt(batch, keys)
 
@@ -68,5 +68,5 @@ def _batches(source: SQLiteLedger, run_ids: Sequence[str]) -> Iterator[list[Stor
 
 
 def _without_nul(record: Record) -> Record:
-    """Only a garbled event has one. It is copied as evidence, and fails its chain there as it does here."""
+    """Replaces NULs, which only a garbled event has. The event is copied as evidence, and still fails its chain."""
     return Record._make(text.replace("\0", "\ufffd") for text in record)

@@ -1,4 +1,4 @@
-"""Connections to the server, across its restarts and failovers, and our interrupts and forks."""
+"""Connections to the server that survive its restarts and failovers, and this process's interrupts and forks."""
 
 import itertools
 import logging
@@ -18,17 +18,17 @@ from amends.errors import LedgerError
 from amends.ledger.postgres.address import Address
 
 _MOST_CONNECTIONS = 8
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5  # seconds between tries
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5  # These are seconds between tries.
 
 
 class Connection(psycopg.Connection[TupleRow]):
-    """A server that has gone silent is given up on."""
+    """A connection that gives up on a server that has been silent for `patience` seconds."""
 
     patience: float | None = None
-    own_cursor: psycopg.Cursor[TupleRow]  # kept, since it remembers how to encode a repeated statement
+    own_cursor: psycopg.Cursor[TupleRow]  # The cursor is kept, since it remembers how to encode a repeated statement.
 
     def is_pooled(self) -> bool:
-        """Whether others may share its session. A pooler makes up the process id that it greets a client with."""
+        """Whether others may share this session. A pooler gives itself away by making up the backend's process id."""
         return self.execute("SELECT pg_backend_pid()").fetchone() != (self.info.backend_pid,)
 
     def wait(self, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ class Connection(psycopg.Connection[TupleRow]):
 
 
 class _Slot:
-    """Room for one connection, lent by `with slot.lock`. An interrupt can leak a pool's loan, but not that."""
+    """Holds one connection, which is borrowed by `with slot.lock`. Unlike a pool's loan, no interrupt can leak that."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -58,7 +58,10 @@ class _Slot:
 
 
 class Database:
-    """Each statement is its own transaction, so a frozen client holds no lock. Behind a pooler, no session is used."""
+    """Runs each statement as its own transaction, so that a frozen client holds no lock.
+
+    Behind a pooler, it keeps no state in the session.
+    """
 
     def __init__(self, address: Address, timeout: float) -> None:
         self._location, self._timeout = address.location, timeout
@@ -79,7 +82,7 @@ class Database:
         weakref.finalize(self, _close_abandoned, self._slots, os.getpid()).atexit = False
 
     def connect(self) -> Connection:
-        """A connection for the caller alone."""
+        """Opens a connection for the caller alone."""
         connection = Connection.connect(**self._options)
         connection.patience = self._timeout
         return connection
@@ -122,12 +125,12 @@ class Database:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def trouble(self, error: psycopg.Error) -> LedgerError:
-        """Without the server's detail and context, which can quote a run's arguments."""
+        """Returns a `LedgerError` without the server's detail and context, which can quote a run's arguments."""
         cause = " ".join((error.diag.message_primary or str(error)).split())
         return LedgerError(f"the ledger {self._location} cannot be used: {cause}")
 
     def close(self) -> None:
-        """Does not wait for a statement that is running: its own thread closes that connection."""
+        """Closes the idle connections. One that is running a statement is closed by its own thread."""
         self.closed = True
         for slot in self._slots:
             if not slot.lock.locked():
@@ -135,7 +138,7 @@ class Database:
                     slot.disconnect()
 
     def _free_slot(self) -> _Slot:
-        """The first that is free, so that few connections are opened; else each in turn."""
+        """Returns the first free slot, so that few connections are opened. If none is free, returns each in turn."""
         for slot in self._slots:
             if not slot.lock.locked():
                 return slot

@@ -17,14 +17,15 @@ from amends.ledger.protocol import PRUNED, Rejected, Stored, Summary, Write
 from amends.ledger.rows import FORMAT, pack, unpack
 
 Key = tuple[str, str]
-_BATCH_CHARACTERS = 16 * 2**20  # far below the 256 MiB that one jsonb value can hold
+_BATCH_CHARACTERS = 16 * 2**20  # This is far below the 256 MiB that one jsonb value can hold.
 _WRITE_FIELDS = (*Summary._fields[:-1], "base", "body", "hash", "lease")
 
 
 class PostgresLedger:
-    """`url` is libpq's, plus an optional `schema=` (default: amends). With `create=False` the ledger must exist.
+    """A ledger in one schema of a PostgreSQL database.
 
-    `timeout` is how long to wait for a reply, and then how long to keep trying to reach the server.
+    `url` is libpq's, plus an optional `schema=` (default: amends). With `create=False` the ledger must exist. `timeout`
+    is how long to wait for a reply, and then how long to keep trying to reach the server.
     """
 
     def __init__(self, url: str, *, create: bool = True, timeout: float = 30) -> None:
@@ -33,7 +34,7 @@ class PostgresLedger:
         address = parse(url)
         self.location = address.location
         self._channel, self._schema = address.schema, f'"{address.schema}"'
-        # Only the server can tell when a lease has run out, so one that has is reported as none.
+        # Only the server can tell when a lease has run out, so it reports an expired lease as no lease.
         lease_until = f"CASE WHEN lease_until > {self._schema}.clock_{FORMAT}() THEN lease_until END"
         self._summary = ", ".join([*(f"runs.{name}" for name in Summary._fields[:-1]), lease_until])
         self._one = f"SELECT {self._schema}.write_{FORMAT}({', '.join(f'${number}' for number in range(1, 17))})"
@@ -57,13 +58,13 @@ class PostgresLedger:
         return answers
 
     def _write_one(self, write: Write) -> Rejected | None:
-        """A lone run's commit. Plain parameters cost the server less than a batch in JSON."""
+        """Stores a single write. Plain parameters cost the server less than a batch in JSON."""
         values = _values(write)
         [(verdict,)] = self._database.ask(self._one, (*values, False), again=(*values, True), prepare=True)
         return None if verdict is None else self._rejection(write, verdict, {})
 
     def _rejection(self, write: Write, verdict: str, keys: Mapping[str, Key]) -> Rejected:
-        if verdict == "stored, then taken over":  # neither answer would be true, and its call must not be made
+        if verdict == "stored, then taken over":  # Neither answer would be true, and the write's call must not be made.
             raise LedgerError(f"run {write.summary.run_id!r} was taken over while {self.location} could not be reached")
         if verdict == "moved on":
             return Rejected()
@@ -91,9 +92,9 @@ class PostgresLedger:
     ) -> list[Summary]:
         if not _can_be_stored(saga or ""):
             return []
-        # One index range for each status, so that no filter scans past what it returns.
+        # The query reads one index range for each status, so that no filter scans past what it returns.
         has_events = ""
-        if PRUNED in (statuses or ()):  # a run that is only marked so is not pruned
+        if PRUNED in (statuses or ()):  # A run that has that status but still has events is not pruned.
             has_events = f"AND EXISTS (SELECT FROM {self._schema}.events WHERE run_id = runs.run_id)"
         order = "ORDER BY started_at DESC, run_id DESC LIMIT $6"
         query = f"""
@@ -138,7 +139,7 @@ class PostgresLedger:
         self._database.close()
 
     def adopt_identity(self, identity: str) -> None:
-        """For `amends copy`. A ledger that has runs keeps its own identity, since their keys derive from it."""
+        """Takes on an identity, for `amends copy`. A ledger with runs keeps its own, as their keys derive from it."""
         query = (
             f"UPDATE {self._schema}.amends_format SET identity = $1 WHERE NOT EXISTS (SELECT FROM {self._schema}.runs)"
             f" RETURNING {self._schema}.make_durable_{FORMAT}()"
@@ -147,7 +148,7 @@ class PostgresLedger:
             self.identity = identity
 
     def adopt(self, runs: Sequence[Stored], keys: Mapping[str, Sequence[Key]]) -> dict[str, str]:
-        """For `amends copy`. Says of each run id "copied", "present", "differs" or "key taken"."""
+        """Stores runs for `amends copy`, and returns "copied", "present", "differs" or "key taken" for each run id."""
         writes = [Write(summary, records, claims=keys.get(summary.run_id, ())) for summary, records in runs]
         query = f"SELECT * FROM {self._schema}.adopt_{FORMAT}($1, $2)"
         return {
@@ -163,7 +164,7 @@ class PostgresLedger:
 def _batches(
     writes: Sequence[Write], fields: Callable[[Write], dict[str, Any]]
 ) -> Iterator[tuple[str, dict[str, Key]]]:
-    """Writes as JSON, in the order in which runs are locked, with the keys that they name by digest."""
+    """Yields batches of writes as JSON, in the order in which runs are locked, with their keys by digest."""
     items: list[dict[str, Any]] = []
     keys: dict[str, Key] = {}
     size = 0
@@ -184,7 +185,7 @@ def _batches(
 
 
 def _values(write: Write) -> tuple[Any, ...]:
-    """A write as the function `write` takes it."""
+    """Returns a write as the arguments of the SQL function `write`."""
     summary, records = write.summary, write.records
     return (*summary[:-1], summary.seq - len(records), *pack(records), None if summary.owner is None else write.lease)
 
@@ -206,5 +207,8 @@ def _json(value: object) -> str:
 
 
 def _can_be_stored(text: str) -> bool:
-    """PostgreSQL's text holds no NUL or lone surrogate. In an event they are escaped, and no id or name has them."""
+    """Whether text has no NUL or lone surrogate, which PostgreSQL refuses.
+
+    In an event they are escaped, and no id or name has them.
+    """
     return not any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text)

@@ -1,4 +1,4 @@
-"""Hearing from the server that a run wants a worker. Workers also poll, so a missed notice only costs time."""
+"""Listens for the server's notice that a run needs a worker. Workers also poll, so a missed notice only costs time."""
 
 import logging
 import threading
@@ -8,7 +8,7 @@ import psycopg
 
 from amends.ledger.postgres.database import Connection, Database
 
-_LOOK_UP = 0.25  # seconds between looks at whether to stop
+_LOOK_UP = 0.25  # The listener checks whether to stop after this many seconds.
 _RECONNECT = 1.0
 
 
@@ -39,7 +39,7 @@ class Listener:
 
     def _listen(self, connection: Connection) -> None:
         connection.execute(f'LISTEN "{self._channel}"')
-        heard = True  # for whatever came while nobody listened
+        heard = True  # Work may have come while nobody listened.
         while self._wanted:
             if heard:
                 self._wake()

@@ -1,4 +1,4 @@
-"""Opening the schema: whose it is, its format, and creating or migrating it."""
+"""Checks that a schema is a ledger of a known format, and creates or migrates it."""
 
 from importlib.resources import files
 from zlib import crc32
@@ -11,12 +11,13 @@ from amends.ledger.postgres.database import Connection
 from amends.ledger.protocol import new_identity
 from amends.ledger.rows import FORMAT
 
-_LOCKS = 0x616D6E64  # "amnd": our range of advisory locks
-# A function's plans outlive its tables' first, empty days, when a scan looks cheapest. That penalty would set off JIT.
+_LOCKS = 0x616D6E64  # This spells "amnd", and is amends's range of advisory locks.
+# Scans are turned off, because a function's plans are made while its tables are empty and a scan looks cheapest, and
+# are then kept. JIT is turned off, because the penalty on scans would trigger it.
 _PLANNING = "SET enable_seqscan = off SET jit = off"
 _TABLES = "SELECT relname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace WHERE nspname = $1"
 
-# Sent as one message, so that the server never waits for a client while it holds the lock.
+# This is sent as one message, so that the server never waits for a client while it holds the lock.
 _CHANGE = """
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock({locks}, {lock});
@@ -73,10 +74,10 @@ def _tables(connection: Connection, name: str) -> set[str]:
 
 
 def _change(name: str, script: str, needed: str) -> str:
-    """One transaction that runs the script and defines the functions, if that is still `needed` under the lock."""
+    """Returns a transaction that runs the script and defines the functions, if that is `needed` under the lock."""
     template = "".join(files(__package__).joinpath(each).read_text("utf-8") for each in (script, "functions.sql"))
     definitions = template.format(
         schema=f'"{name}"', channel=name, version=FORMAT, locks=_LOCKS, planning=_PLANNING, identity=new_identity()
     )
-    lock = -1 - crc32(name.encode()) % 2**31  # the locks on keys are not negative
+    lock = -1 - crc32(name.encode()) % 2**31  # This is negative, and the locks on keys are not.
     return _CHANGE.format(locks=_LOCKS, lock=lock, name=name, version=FORMAT, needed=needed, definitions=definitions)

@@ -1,4 +1,4 @@
-"""Storing writes. Triggers do the fencing, so that a whole batch is one statement, which runs without the GIL."""
+"""Stores writes. Triggers do the fencing, so that a whole batch is one statement, which runs without the GIL."""
 
 import sqlite3
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from functools import cache
 from amends.ledger.protocol import Rejected, Write
 from amends.ledger.rows import pack
 
-_WRITES_AT_ONCE = 64  # their 960 values are within the 999 that every SQLite takes in one statement
+_WRITES_AT_ONCE = 64  # Their 960 values are within the 999 that every SQLite takes in one statement.
 
-# These live in the writer's connection, not in the file. A rejection takes back the whole statement.
+# The triggers live in the writer's connection, not in the file. A rejection rolls back the whole statement.
 TRIGGERS = """
 CREATE TEMP VIEW writes (
     run_id, saga, status, seq, head, started_at, updated_at, due, notice, asks, writer, lease_ends, base, body, hash

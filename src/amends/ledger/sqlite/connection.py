@@ -1,4 +1,4 @@
-"""A connection to the file, across threads, interrupts and forks."""
+"""A connection to the ledger's file that is safe across threads, interrupts and forks."""
 
 import os
 import sqlite3
@@ -16,18 +16,18 @@ from amends.ledger.sqlite.files import FileId, OpenFiles, WritersLock, opening
 from amends.ledger.sqlite.schema import prepare
 
 T = TypeVar("T")
-_LOCK_POLL = 0.004  # seconds; SQLite's own wait backs off, and so starves whoever has waited longest
+_LOCK_POLL = 0.004  # This is in seconds. SQLite's own wait backs off, and so starves whoever has waited longest.
 _SETTINGS = """
     PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 16777216;
     PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;
 """
 
-_registry = threading.Lock()  # guards `_connections`; held across a fork, it also puts forks in turn
+_registry = threading.Lock()  # This guards `_connections`. It is held across a fork, so forks take turns.
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class Connection:
-    """Connects when first used. It then runs the script `setup`, and with `create` makes an empty file a ledger."""
+    """Connects on first use, and then runs the script `setup`. With `create`, it makes an empty file a ledger."""
 
     def __init__(self, path: Path, file_id: FileId, timeout: float, *, create: bool = False, setup: str = "") -> None:
         self._path, self._file_id, self._timeout, self._create, self._setup = path, file_id, timeout, create, setup
@@ -38,11 +38,11 @@ class Connection:
             _connections.add(self)
 
     def read(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Returns `work(db, *arguments)`, which is begun again while the file is locked. Trouble is a `LedgerError`."""
+        """Returns `work(db, *arguments)`, and retries while the file is locked. A failure is a `LedgerError`."""
         return self._use(False, work, arguments)
 
     def write(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Like `read`, under the writers' lock. What `work` has not committed is rolled back."""
+        """Works like `read`, under the writers' lock. What `work` has not committed is rolled back."""
         return self._use(True, work, arguments)
 
     def _use(self, writes: bool, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
@@ -76,7 +76,7 @@ class Connection:
                         db.execute("PRAGMA wal_checkpoint").fetchall()
                 raise
             return work(db, *arguments)
-        finally:  # Python delivers an interrupt after a C function and not before it, so both of these are reached
+        finally:  # Python delivers an interrupt after a C function and not before it, so both calls below are reached.
             try:
                 if db.in_transaction:
                     db.rollback()
@@ -104,7 +104,7 @@ class Connection:
         return self._open
 
     def disconnect(self) -> None:
-        """Lets go of the files first, or SQLite would think them in use and leave the WAL behind."""
+        """Releases the files before it closes the connection, or SQLite would think them in use and leave the WAL."""
         opened, self._open = self._open, None
         OpenFiles.release(self._file_id, self)
         if opened is not None:
@@ -118,7 +118,7 @@ class Connection:
 
 
 def _before_fork() -> None:
-    """SQLite's locks do not survive a fork, so a child inherits no handle. Both sides reconnect when next used."""
+    """Closes every connection, since SQLite's locks do not survive a fork. Both processes reconnect on next use."""
     _hold(_registry)
     connections = list(_connections)
     _hold(*(connection.lock for connection in connections))
@@ -128,7 +128,8 @@ def _before_fork() -> None:
 
 
 def _hold(*locks: threading.Lock) -> None:
-    _held.extend(filter(methodcaller("acquire"), locks))  # all in C, so that no interrupt parts a lock from the list
+    # This runs wholly in C, so that no interrupt can leave an acquired lock out of the list.
+    _held.extend(filter(methodcaller("acquire"), locks))
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""The ledger's three files, and what SQLite's own locks do not protect them from.
+"""Guards the ledger's three files against what SQLite's own locks do not cover.
 
 SQLite uses POSIX record locks, and a process loses those when it closes any descriptor of the file: for instance after
 copying it. Another process would then write at the same time, or believe that it is the last and delete the live WAL.
@@ -26,16 +26,16 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-FileId = tuple[int, int]  # device and inode
+FileId = tuple[int, int]  # A file is identified by its device and inode.
 
 # From https://sqlite.org/walformat.html: the bytes that every open connection holds a read lock on, the header of the
 # WAL's index (page size, frames, salt, frames checkpointed), and the sizes of the WAL's own headers.
 _SHARED_BYTES, _INDEX_IN_USE_BYTE = (0x40000002, 510), (128, 1)
 _INDEX_HEADER = struct.Struct("=14xHI12xQ56xI")
 _WAL_HEADER, _FRAME_HEADER = 32, 24
-_TIME_GRAIN = 0.05  # seconds within which two changes to a folder may get the same time
+_TIME_GRAIN = 0.05  # Two changes to a folder within this many seconds may get the same time.
 
-opening = threading.Lock()  # no thread may connect while another has a descriptor that it is about to close
+opening = threading.Lock()  # No thread may connect while another has a descriptor that it is about to close.
 _open_files: "weakref.WeakValueDictionary[FileId, OpenFiles]" = weakref.WeakValueDictionary()
 
 
@@ -55,7 +55,7 @@ def check_path(path: Path, create: bool) -> FileId:
         raise LedgerError(f"the ledger {path} is {what}; name a file, such as trips.db")
     if not (found.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise LedgerError(f"the ledger {path} is read-only; make it writable")
-    if 0 < found.st_size < 512:  # SQLite would take a one-byte file for an empty one
+    if 0 < found.st_size < 512:  # SQLite would take a one-byte file for an empty one.
         raise LedgerError(f"the ledger {path} cannot be used: file is not a database")
     return found.st_dev, found.st_ino
 
@@ -63,7 +63,8 @@ def check_path(path: Path, create: bool) -> FileId:
 class OpenFiles:
     """A ledger's files, as this process has them open.
 
-    All its connections share one of these, so that the descriptors are closed only when the last lets go of it.
+    All the process's connections to a ledger share one instance, so that the descriptors are closed only when the last
+    connection releases it.
     """
 
     def __init__(self, path: Path, file_id: FileId) -> None:
@@ -73,10 +74,10 @@ class OpenFiles:
         self._ids = {self.database: file_id}
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self._closers: list[Callable[[], object]] = []
-        self._descriptors: list[int] = []  # of the database, the WAL and the index
-        self._folder_seen: tuple[object, float] = None, 0.0  # its stamp, and since when it has had that
-        self._folder_checked: object = None  # its stamp when the names were known to be right
-        self._database_seen = 0, (0, 0)  # its size, and how far checkpoints had come
+        self._descriptors: list[int] = []  # These are for the database, the WAL and the index.
+        self._folder_seen: tuple[object, float] = None, 0.0  # This is the folder's stamp, and when it was first seen.
+        self._folder_checked: object = None  # The folder had this stamp when the names were known to be right.
+        self._database_seen = 0, (0, 0)  # This is the database's size, and how far checkpoints had come.
 
     @staticmethod
     def of(path: Path, file_id: FileId, user: object) -> "OpenFiles":
@@ -98,7 +99,7 @@ class OpenFiles:
     def keep(self) -> None:
         """Tells other processes that the files are in use. SQLite must have opened all three."""
         with opening:
-            if self._descriptors or sys.platform == "win32":  # there, the system protects an open file itself
+            if self._descriptors or sys.platform == "win32":  # Windows protects an open file itself.
                 return
             names, descriptors = (self.database, self.wal, self._index), []
             for name in names:
@@ -112,8 +113,8 @@ class OpenFiles:
     def check_names(self) -> None:
         """Raises unless a restart would find these very files.
 
-        They are looked at only when their folder has changed. Recent Linux keeps exact times for a file that someone
-        has called `stat` on, and doing that to the WAL makes each commit a quarter slower.
+        The files are looked at only when their folder has changed. Recent Linux keeps exact times for a file that
+        someone has called `stat` on, and doing that to the WAL makes each commit a quarter slower.
         """
         try:
             folder = os.stat(self._folder)
@@ -127,7 +128,7 @@ class OpenFiles:
                 raise _changed(name, how)
         if stamp != seen:
             self._folder_seen = stamp, now
-        elif now - since > _TIME_GRAIN and folder.st_ctime_ns % 10**9:  # any further change will move the stamp
+        elif now - since > _TIME_GRAIN and folder.st_ctime_ns % 10**9:  # Any further change will alter the stamp.
             self._folder_checked = stamp
 
     def check_sizes(self) -> None:
@@ -157,7 +158,7 @@ class OpenFiles:
             return "deleted or moved"
 
     def _read_index(self) -> tuple[int, tuple[int, int]]:
-        """The least size that the WAL must have, and how far checkpoints have come."""
+        """Returns the least size that the WAL must have, and how far checkpoints have come."""
         header = os.pread(self._descriptors[2], _INDEX_HEADER.size, 0)
         if len(header) < _INDEX_HEADER.size:
             raise _changed(self._index, "cut short")
@@ -180,12 +181,14 @@ class WritersLock:
         descriptor = os.open(wal, os.O_RDONLY)
         self.close = _closer(self, descriptor)
         if sys.platform == "win32":
-            os.lseek(descriptor, 2**40, os.SEEK_SET)  # a lock there keeps others from the bytes that it covers
+            # A Windows lock keeps others from the bytes that it covers, so this one is far past the end.
+            os.lseek(descriptor, 2**40, os.SEEK_SET)
             self.acquire = partial(_lock_on_windows, descriptor, msvcrt.LK_NBLCK)
             self.release = partial(_lock_on_windows, descriptor, msvcrt.LK_UNLCK)
         else:
             self.acquire = partial(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.release = partial(fcntl.flock, descriptor, fcntl.LOCK_UN)  # no Python frame, so no interrupt
+            # A partial has no Python frame, so it cannot be interrupted.
+            self.release = partial(fcntl.flock, descriptor, fcntl.LOCK_UN)
 
 
 if sys.platform == "win32":
@@ -220,7 +223,7 @@ def _changed(name: str, how: str) -> LedgerError:
 
 
 def _closer(holder: object, descriptor: int) -> Callable[[], object]:
-    """Closes the descriptor once: when called, or when its holder is collected."""
+    """Returns a function that closes the descriptor once: when it is called, or when `holder` is collected."""
     closer = weakref.finalize(holder, os.close, descriptor)
     closer.atexit = False
     return closer

@@ -20,7 +20,7 @@ from amends.ledger.sqlite.schema import ROWS_OF_RUN, format_of, identity_of, mig
 _COLUMNS = (
     "run_id, saga, status, seq, head, started_at, updated_at, due, NOT NOT notice, NOT NOT asks, owner, lease_ends"
 )
-# Every status in the file, by one look in the index for each.
+# This finds every status in the file, by one look in the index for each.
 _STATUSES = """
     WITH RECURSIVE found (name) AS (
         SELECT min(status) FROM runs UNION ALL
@@ -29,7 +29,10 @@ _STATUSES = """
 
 
 class SQLiteLedger:
-    """`timeout` is how long to wait for another process's lock. With `create=False` the ledger must exist."""
+    """A ledger in one SQLite file.
+
+    `timeout` is how long to wait for another process's lock. With `create=False` the ledger must exist.
+    """
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True, timeout: float = 30) -> None:
         if os.fspath(path) in ("", ":memory:"):
@@ -43,7 +46,8 @@ class SQLiteLedger:
         self._writer = Connection(self.path, file_id, timeout, setup=TRIGGERS)
         try:
             if self._reader.read(format_of, self.path) != FORMAT:
-                with closing(Connection(self.path, file_id, timeout)) as connection:  # the triggers need format 2
+                # The writer's triggers need format 2.
+                with closing(Connection(self.path, file_id, timeout)) as connection:
                     connection.write(migrate, self.path)
             self.identity = self._reader.read(identity_of, self.path)
         except BaseException:
@@ -76,10 +80,10 @@ class SQLiteLedger:
         if statuses is None:
             statuses = [*UNFINISHED, *FINAL, *(status for (status,) in self._reader.read(_fetch, _STATUSES))]
         wanted = tuple(dict.fromkeys(statuses))
-        # One index range for each status, merged in order, so that no filter scans past what it returns.
+        # The query merges one index range for each status, so that no filter scans past what it returns.
         ranges = " UNION ALL ".join(
             f"SELECT {_COLUMNS} FROM {table} WHERE {' AND '.join(['status = ?', *used])}"
-            + ("" if status == "running" else " AND status <> 'running'")  # which lets it use the partial index
+            + ("" if status == "running" else " AND status <> 'running'")  # This lets SQLite use the partial index.
             for status in wanted
         )
         values = [value for status in wanted for value in (status, *(v for vs in used.values() for v in vs))]
@@ -109,11 +113,11 @@ class SQLiteLedger:
         return self._writer.write(_prune, runs)
 
     def pruned_ids(self) -> list[str]:
-        """For `amends copy`."""
+        """Returns the id of every pruned run, for `amends copy`."""
         return [run_id for (run_id,) in self._reader.read(_fetch, "SELECT run_id FROM pruned")]
 
     def held_keys(self) -> list[tuple[str, str, str]]:
-        """Every (tool, key, run id), for `amends copy`."""
+        """Returns every (tool, key, run id), for `amends copy`."""
         return self._reader.read(_fetch, "SELECT tool, key, run_id FROM keys")
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
@@ -140,7 +144,7 @@ def _read(db: sqlite3.Connection, run_id: str) -> Stored | None:
     if not (runs := _fetch(db, f"SELECT last_row, {_COLUMNS} FROM runs WHERE run_id = ?", run_id)):
         pruned = _fetch(db, "SELECT run_id, seq, head, started_at FROM pruned WHERE run_id = ?", run_id)
         return tombstone(*pruned[0]) if pruned else None
-    # As bytes, so that a garbled event fails its own chain rather than the read.
+    # Events are read as bytes, so that a garbled one fails its own chain rather than the read.
     query = f"SELECT CAST(body AS BLOB), CAST(hash AS BLOB) FROM events WHERE id IN {ROWS_OF_RUN} ORDER BY id"
     rows = [
         (body.decode(errors="replace"), hash.decode(errors="replace")) for body, hash in _fetch(db, query, runs[0][0])

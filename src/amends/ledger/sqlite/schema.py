@@ -17,7 +17,7 @@ _TABLES = (
         seq INTEGER NOT NULL, head TEXT NOT NULL, started_at REAL NOT NULL, updated_at REAL NOT NULL,
         due REAL, notice INTEGER NOT NULL, asks INTEGER NOT NULL, owner TEXT, lease_ends REAL, last_row INTEGER)""",
     "CREATE INDEX runs_by_status ON runs (status, started_at, run_id)",
-    # Most runs are `running` for a moment only, so just the first index follows them then.
+    # Most runs are `running` for a moment only, so the next two indexes leave them out.
     "CREATE INDEX runs_by_saga ON runs (saga, status, started_at, run_id) WHERE status <> 'running'",
     "CREATE INDEX runs_due ON runs (due) WHERE due IS NOT NULL AND status <> 'running'",
     "CREATE INDEX runs_to_notice ON runs (notice) WHERE notice",
@@ -46,7 +46,7 @@ _FROM_FORMAT_1 = (
     f"PRAGMA user_version = {FORMAT}",
 )
 
-# The ids of the rows of the run whose `last_row` is given. They must fall, so that an edit cannot make a loop.
+# This selects the row ids of the run whose `last_row` is given. They must fall, so that an edit cannot make a loop.
 ROWS_OF_RUN = """(
     WITH RECURSIVE chain (id) AS (
         SELECT ? UNION ALL
@@ -68,11 +68,11 @@ def prepare(db: sqlite3.Connection, path: Path, create: bool) -> None:
         db.execute("COMMIT")
     if db.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
         raise LedgerError(f"the ledger {path} cannot use SQLite's WAL mode there; keep it on a local disk")
-    format_of(db, path)  # SQLite makes the -wal and -shm files at the first read
+    format_of(db, path)  # SQLite makes the -wal and -shm files at the first read.
 
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
-    """Brings the file from format 1 in one transaction, unless another process just has."""
+    """Migrates the file from format 1 in one transaction, unless another process just has."""
     db.execute("BEGIN IMMEDIATE")
     if format_of(db, path) == 1:
         for statement in _FROM_FORMAT_1:
@@ -84,7 +84,7 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
 
 
 def format_of(db: sqlite3.Connection, path: Path) -> int | None:
-    """The format of a ledger that this release can open, or None for an empty file."""
+    """Returns the format of a ledger that this release can open, or None for an empty file."""
     query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ((application, version, objects),) = db.execute(query).fetchall()
     if not (application or version or objects):

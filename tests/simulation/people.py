@@ -106,6 +106,8 @@ class People:
             is_revoked = (tool.is_grant and step.compensation == "succeeded") or (
                 tool.harmless and step.compensation_attempts
             )
+            if effect.document and effect.undone > 1:  # they put right what the second restore overwrote
+                effect.document.was_overruled = True
             effect.undone = 1 if effect.undone or is_revoked else 0
         for effect in equals:
             if effect not in kept:

@@ -28,7 +28,10 @@ from amends.values.codec import Unstorable
 
 
 def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[], Any]:
-    """Reads the state now, under the run's lock. Rebuilding a result may run user code, so that is left for later."""
+    """Returns a function that gives the tool's result or raises its error.
+
+    The state is read now, under the run's lock. Rebuilding a result may run user code, so the function does that later.
+    """
     step, state = found.step, run.state
     action, name = step.action, step.name
     planned = next_action(state, step)
@@ -70,7 +73,7 @@ def answer(run: LiveRun, tool: Tool, found: Match, proposal: bool) -> Callable[[
 
 
 def _has_result(reply: Reply, step: Step) -> bool:
-    """A lookup may have said no more than that the call happened, or lost the race to a late outcome."""
+    """Tells whether the reply has the step's result. A lookup may only say "it happened", or lose to a late outcome."""
     if (reply.value, reply.unstored) != (step.action.result, step.action.unstored):
         return False
     return not (reply.live is True and step.rules.returns_nothing) and not (reply.live is None and reply.unstored)

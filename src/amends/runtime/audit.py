@@ -11,7 +11,7 @@ from amends.errors import InvalidInput, LedgerCorrupt, RunNotFound
 from amends.ledger.protocol import PRUNED, Ledger, Record, Stored, Summary, can_prune
 from amends.runtime.manager import RunManager
 
-Progress = Callable[[int], object] | None  # told how many runs are done so far
+Progress = Callable[[int], object] | None  # It is told how many runs are done so far.
 _PAGE = 500
 _MOST_NAMED = 10
 
@@ -26,7 +26,7 @@ def pages(
 
 
 def position_of(manager: RunManager, run_id: str) -> tuple[float, str]:
-    """Where a run stands in the listing, or stood until it was pruned."""
+    """Returns where a run stands in the listing, or where it stood until it was pruned."""
     try:
         return manager.read(run_id).summary.started_at, run_id
     except RunNotFound:
@@ -36,7 +36,7 @@ def position_of(manager: RunManager, run_id: str) -> tuple[float, str]:
 
 
 def _stored_runs(manager: RunManager, run_id: str | None, progress: Progress) -> Iterator[Stored]:
-    """Every run that has events, even one that an edit has marked as pruned."""
+    """Yields the given run, or else every run that has events, even one that an edit has marked as pruned."""
     if run_id is not None:
         yield manager.read(run_id)
         return
@@ -68,7 +68,7 @@ def _check(manager: RunManager, stored: Stored) -> None:
         notice=bool(unnoticed(scheduler)),
         asks=has_pending_approval(scheduler),
     )
-    if row.owner is not None and (row.due, row.notice) == (0.0, False):  # so that it is found if its owner dies
+    if row.owner is not None and (row.due, row.notice) == (0.0, False):  # An owned run is always due, in case its owner dies.
         derived = derived._replace(due=0.0, notice=False)
     if row.due is not None and row.status in UNFINISHED and not stored.records[-1].body.startswith('{"format":'):
         # Format 1 scheduled by other rules. The worker that takes this run when it is due writes its row afresh.
@@ -82,7 +82,7 @@ def _check(manager: RunManager, stored: Stored) -> None:
 
 def verify(manager: RunManager, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
     count = 0
-    faults: dict[str, str] = {}  # by run
+    faults: dict[str, str] = {}  # The key is a run's id.
 
     def check(run: str, test: Callable[..., None], *arguments: object) -> None:
         try:
@@ -103,7 +103,7 @@ def verify(manager: RunManager, run_id: str | None, against: Iterable[str] | Non
 
 
 def export(manager: RunManager, out: TextIO, run_id: str | None, progress: Progress) -> int:
-    """A line for each event, and after each run a line with its head."""
+    """Writes a line for each event, and after each run a line with its head. Returns the number of runs."""
     count = 0
     for stored in _stored_runs(manager, run_id, progress):
         manager.chain.check(stored)
@@ -117,7 +117,7 @@ def export(manager: RunManager, out: TextIO, run_id: str | None, progress: Progr
 
 
 def _line(run: str, seq: int, record: Record) -> str:
-    """The event and its values are given exactly as they were hashed, so that anyone can check them."""
+    """Formats an event and its values exactly as they were hashed, so that anyone can check them."""
     event, _, values = record.body.partition("\n")
     values = values and f',"values":{values}'
     return f'{{"run_id":{run},"seq":{seq},"hash":"{record.hash}","event":{event}{values}}}\n'
@@ -160,7 +160,7 @@ def _check_against(manager: RunManager, exported: _Exported) -> None:
     if _is_pruned(stored):
         agrees = stored.summary.seq > seq or stored.summary.head == exported.head
     else:
-        _check(manager, stored)  # the listing may have hidden it, and a stored hash alone vouches for nothing
+        _check(manager, stored)  # The listing may have hidden this run, and a stored hash alone proves nothing.
         agrees = 0 < seq <= len(stored.records) and stored.records[seq - 1].hash == exported.hash
     if not agrees:
         raise LedgerCorrupt(f"run {run_id!r} differs from the export: its first {seq} events were rewritten or cut")
@@ -172,7 +172,7 @@ def _check_against(manager: RunManager, exported: _Exported) -> None:
 
 
 def prune(manager: RunManager, before: float, progress: Progress) -> int:
-    """A run that fails its check is evidence, and stays."""
+    """Drops the runs that finished before that time. A run that fails its check is evidence, so it stays."""
     manager.check_open()
     count = 0
     for page in pages(manager.ledger, FINAL, before):

@@ -1,4 +1,4 @@
-"""Finding that this process cannot move a run, and deciding when the ledger should say so."""
+"""Finding that this process lacks what a run needs, and deciding when the ledger should record the run as blocked."""
 
 import weakref
 from datetime import UTC, datetime
@@ -26,7 +26,7 @@ from amends.runtime.registry import Registry
 def call_incompatibility(
     registry: Registry, saga: Saga | None, local_values: LocalValues, state: RunState, step: Step, kind: Kind
 ) -> str | None:
-    """Why this process cannot make that step's next move: it lacks the tool, or the value of an argument."""
+    """Says why this process cannot take a step's next action: it lacks the tool, or the value of an argument."""
     declared = saga.tools[step.name] if saga else local_values.tools.get(step.declared.tool)
     if declared is None:
         return registry.missing_tool(step)
@@ -40,7 +40,7 @@ def call_incompatibility(
 
 
 def run_incompatibility(registry: Registry, scheduler: Scheduler, now: float) -> str | None:
-    """Why this process cannot move that run. Moves that only show later are checked as `drive` reaches them."""
+    """Says why this process cannot advance the run now. Later actions are checked as `drive` reaches them."""
     state = scheduler.state
     local_values = registry.local_values_of(state)
     if reason := registry.incompatibility(state, local_values):
@@ -59,7 +59,7 @@ def run_incompatibility(registry: Registry, scheduler: Scheduler, now: float) ->
 
 
 def claim(manager: RunManager, stored: Stored, state: RunState) -> LiveRun:
-    """Takes a run over. `drive` then blocks it, rather than make a move without something that its caller had."""
+    """Takes a run over. `drive` then blocks it, rather than make a call without something that its caller had."""
     run, registry = manager.claim(stored, state), manager.registry
     saga, local_values, ref = run.bindings.saga, run.bindings.local_values, weakref.ref(run)
     run.incompatibility = lambda step, kind: call_incompatibility(
@@ -74,7 +74,7 @@ def unless_blocked(registry: Registry, run: LiveRun, procedure: Procedure[None])
 
 
 def entry_incompatibility(registry: Registry, state: RunState, local_values: LocalValues) -> str | None:
-    """Why a scope cannot be entered again. Its caller brings unrecorded arguments, but not an earlier default."""
+    """Says why a scope cannot be entered again. Its caller brings unrecorded arguments, but not an earlier default."""
     if reason := registry.incompatibility(state, local_values, entering=True):
         return reason
     for step in state.steps.values():
@@ -87,9 +87,9 @@ def entry_incompatibility(registry: Registry, state: RunState, local_values: Loc
 
 
 def report_without_blocking(manager: RunManager, scheduler: Scheduler, is_due: bool) -> Report | None:
-    """The report of a run that this process cannot move and should leave as it is. None if it should claim the run.
+    """Returns the report of a run that this process cannot advance and should leave alone, or None to claim the run.
 
-    It claims the run to move it, or to record that it is blocked. That is recorded once, by whichever worker is first.
+    A run is claimed to advance it, or to record that it is blocked. The first worker to find that records it, once.
     """
     state, registry, now = scheduler.state, manager.registry, manager.clock.now()
     if (reason := run_incompatibility(registry, scheduler, now)) is None:
@@ -106,7 +106,7 @@ def report_without_blocking(manager: RunManager, scheduler: Scheduler, is_due: b
 
 
 def left_to_others_until(registry: Registry, scheduler: Scheduler, lease: float) -> float:
-    """A due run whose name a worker does not know may be another worker's, so it is not blocked before this time."""
+    """Returns the earliest time to block a due run. One whose name this worker lacks may be another worker's."""
     state = scheduler.state
     return (
         max(state.at, due(scheduler) or 0.0) + lease

@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class BoundedCache(OrderedDict[K, V]):
-    """It keeps the `most` keys that were added last."""
+    """Keeps the `most` keys that were added last."""
 
     def __init__(self, most: int) -> None:
         super().__init__()

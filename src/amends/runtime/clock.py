@@ -17,7 +17,7 @@ class Clock(Protocol):
 
 
 class SystemClock:
-    """The wall clock. If an application's tests freeze it, only the waits that really passed move it on."""
+    """The wall clock. If an application's tests freeze it, only the waits that really passed advance it."""
 
     _wall = staticmethod(time.time)
     _waited = (-1.0, 0.0)  # The wall clock's reading after the last wait, and the time that the wait reached.

@@ -14,7 +14,7 @@ from amends.runtime.waiting import Waiter, wake_all
 
 @dataclass(slots=True, eq=False)
 class CommitRequest:
-    """Asks for a run's pending events to be stored. `Commit` explains the options."""
+    """Asks for a run's pending events to be stored. `amends.engine.requests.Commit` explains the options."""
 
     run: LiveRun
     verify: bool = False
@@ -29,7 +29,7 @@ _ByRun = dict[LiveRun, list[CommitRequest]]
 
 
 class Committer:
-    """One thread writes at a time, which also puts each run's writes in order."""
+    """Writes the runs' events in batches. One thread writes at a time, which also puts each run's writes in order."""
 
     def __init__(self, ledger: Ledger, chain: Chain, pool: Pool, now: Callable[[], float]) -> None:
         self._ledger, self._chain, self._pool, self._now = ledger, chain, pool, now

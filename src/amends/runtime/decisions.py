@@ -19,7 +19,7 @@ from amends.runtime.registry import Registry
 from amends.values.codec import Unstorable, untyped
 from amends.values.shapes import shape_mismatch
 
-# It turns the run, the time, who decides and their note into the events that record the decision.
+# A decider turns the run, the time, who decides and their note into the events that record the decision.
 Decider = Callable[[Scheduler, float, str, str], list[ev.Event]]
 
 
@@ -55,13 +55,13 @@ async def resolve(
 
 
 def store_result(registry: Registry, state: RunState, name: str, decision: str, result: Any) -> Any:
-    """Checked against the step's own type, where this process has its definition, and else against its outline."""
+    """Returns a person's result in stored form, checked against the step's type or, lacking that, its outline."""
     step, saga = state.steps.get(name), registry.saga_of(state)
     tool = step and (saga.tools.get(name) if saga else registry.local_values_of(state).tools.get(step.declared.tool))
     try:
         stored = untyped().store(result)
         if str(decision).strip().lower() not in ("happened", "retry"):
-            return stored  # No other decision takes a result, which is the better thing to be told.
+            return stored  # No other decision takes a result, and the error that says so is the more useful one.
         if step and tool and step.option <= len(tool.alternatives):
             codec = tool.option(step.option).result_codec
             stored = codec.restore(stored, codec.load(stored))
@@ -73,6 +73,7 @@ def store_result(registry: Registry, state: RunState, name: str, decision: str, 
 
 
 def signed(decider: Decider, by: str, note: str, revision: int | None) -> Callable[[Scheduler, float], list[ev.Event]]:
+    """Binds a decider to who decides and their note. It refuses a run that has changed since `revision`."""
     if not isinstance(by, str) or not by.strip():
         raise DecisionError("a decision needs `by`: who is making it")
 

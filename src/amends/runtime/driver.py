@@ -100,7 +100,7 @@ class Driver:
         return reply
 
     async def _call_in_background(self, run: LiveRun, invocation: Invocation) -> Reply:
-        """Runs a job on another thread or task, and waits for it no longer than its timeout."""
+        """Runs an invocation on another thread or task, and waits for it no longer than its timeout."""
         call = BackgroundCall(run, invocation, self.runner.waiter(), self._commit_later)
         try:
             if invocation.is_async:

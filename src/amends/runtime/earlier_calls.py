@@ -9,14 +9,14 @@ from amends.define.arguments import Arguments, without_defaults
 
 
 class EarlierCalls:
-    """One tool's steps from earlier entries. A deploy may have changed its defaults, and so its fingerprints."""
+    """Indexes a tool's steps from earlier entries. A deploy may have changed its defaults, and so its fingerprints."""
 
     def __init__(self, outline: object, format: int) -> None:
-        self.outline, self._format = outline, format  # It serves only a tool with this outline.
-        self.position = 0  # It has every step that last changed at or before this event.
-        self._by_call_id: dict[str, dict[tuple[str, str], Step]] = {}  # by the provider's own id, without the turn
+        self.outline, self._format = outline, format  # The index serves only a tool with this outline.
+        self.position = 0  # The index has every step that last changed at or before this event.
+        self._by_call_id: dict[str, dict[tuple[str, str], Step]] = {}  # The key is the provider's id, without the turn.
         self._by_required: dict[str, dict[str, Step]] = {}
-        self._replaced: dict[str, str] = {}  # an alternative's arguments have taken the place of the call's own
+        self._replaced: dict[str, str] = {}  # It has the steps whose arguments an alternative has replaced.
 
     def add(self, arguments: Arguments, steps: Iterable[Step]) -> None:
         for step in steps:
@@ -28,7 +28,7 @@ class EarlierCalls:
                 self._replaced[without_defaults(step.fingerprint)] = step.fingerprint
 
     def alike(self, arguments: Arguments, stored: dict[str, Any]) -> dict[str, Step]:
-        """Returns, by fingerprint, the steps that a call may equal or be the twin of."""
+        """Returns, by fingerprint, the steps that a call may equal or be the twin of (see `twins`)."""
         one, *others = (self._by_required.get(each, {}) for each in arguments.required_parts(stored, self._format))
         return one | others[0] if others else one
 

@@ -44,7 +44,7 @@ def _prefix_of(owner: str) -> str:
 
 
 class Leases:
-    """An owner is named "host process machine orchestrator.serial", anew for each time that it takes a run."""
+    """Keeps one orchestrator's leases. Each claim has a new owner, named "host process machine orchestrator.serial"."""
 
     def __init__(self, ledger: Ledger, pool: Pool, seconds: float, clock: Clock) -> None:
         self._ledger, self._pool, self._seconds, self._clock = ledger, pool, seconds, clock

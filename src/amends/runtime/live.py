@@ -1,4 +1,4 @@
-"""A run that this process has open: its lock, its code, and how its pending events become a write."""
+"""A run that this process has open: its lock, its definitions, and how its pending events become a write."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ class AlreadyStarted(RunBusy):
 
 
 class Ownership(Enum):
-    """Which part of this process must release a run. Whether the ledger still shows our lease is `released`."""
+    """Says which part of this process must release a run. `released` says whether the ledger still shows our lease."""
 
     OPEN = auto()  # The caller that created or claimed it, such as a scope that has not been left.
     DRIVEN = auto()  # The manager, which is driving it for that caller.
@@ -39,15 +39,15 @@ class Ownership(Enum):
 
 
 class LiveRun(Run):
-    """All of it is guarded by `lock`, which is never held across I/O or user code."""
+    """A run in this process. `lock` guards all of it, and is never held across I/O or user code."""
 
     bindings: Bindings
-    location: str | None = None  # of the ledger, for the commands in reports
+    location: str | None = None  # It is the ledger's location, for the commands in reports.
     announces = False
     span: RunSpan | None = None
-    loop: asyncio.AbstractEventLoop | None = None  # where its caller's async functions belong
+    loop: asyncio.AbstractEventLoop | None = None  # The caller's async functions run on this loop.
     ownership = Ownership.OPEN
-    unsure = False  # the store may differ from what we believe, so read it before writing
+    unsure = False  # The ledger may differ from what we believe, so it must be read before the next write.
     written: Summary | None = None  # It is our latest write, unless the run has been read since.
     _unconfirmed: Write | None = None
     _parting_report: Callable[[], Report] | None = None
@@ -56,8 +56,8 @@ class LiveRun(Run):
         super().__init__(state, settings, now, worker)
         self.lock = threading.Lock()
         self.released = worker is None
-        self.cancels: dict[str, Callable[[], object]] = {}  # for async actions in flight, by step
-        self.callers: list[asyncio.AbstractEventLoop] = []  # the loop of each task that is inside a procedure
+        self.cancels: dict[str, Callable[[], object]] = {}  # Each cancels the async action of the step it is under.
+        self.callers: list[asyncio.AbstractEventLoop] = []  # It has the loop of each task that is inside a tool call.
         self._adopt(stored)
         if stored is None:
             self.begin()
@@ -78,12 +78,12 @@ class LiveRun(Run):
             return (final_report if is_over else build_report)(self.scheduler, self.bindings.now(), self.location)
 
     def give_up_state(self) -> Scheduler:
-        """Returns the state for another user to change. Our report stays as it is now."""
+        """Hands the state over for other code to change. This run's report stays as it is now."""
         self._parting_report = snapshot(self.scheduler, self.bindings.now(), self.location)
         return self.scheduler
 
     def reuse(self, scheduler: Scheduler) -> None:
-        """Goes on with a scheduler that has sorted our state already, unless the run was read afresh since."""
+        """Adopts a scheduler that has already sorted this run's steps, unless the run was read afresh since."""
         if scheduler.state is self.state:
             self.scheduler = scheduler
 
@@ -98,7 +98,8 @@ class LiveRun(Run):
         self.last_hash = stored.records[-1].hash if stored else self.id
 
     def next_write(self, chain: Chain, verify: bool, release: bool) -> Write | None:
-        if self.halt is not None and not self.stored_seq:  # it never began, and now never will
+        """Returns the write that stores the pending events and keeps or frees the lease, or None if none is needed."""
+        if self.halt is not None and not self.stored_seq:  # The run was never stored, and now never will be.
             self.pending.clear()
             self.released = True
         if not self.pending and (self.released or not (verify or release)):
@@ -114,7 +115,7 @@ class LiveRun(Run):
             chain.head(records[-1].hash if records else self.last_hash),
             state.start.at,
             state.at,
-            0.0 if keeps_lease else due(scheduler),  # if we die, it must be found
+            0.0 if keeps_lease else due(scheduler),  # An owned run is always due, so that it is found if we die.
             not keeps_lease and bool(unnoticed(scheduler)),
             has_pending_approval(scheduler),
             None if self.released else self.worker,
@@ -139,7 +140,7 @@ class LiveRun(Run):
         return list(claims), list(frees)
 
     def confirm(self) -> None:
-        """The last write is durable."""
+        """Notes that the last write is durable."""
         write, self._unconfirmed = self._unconfirmed, None
         assert write is not None
         records = write.records
@@ -164,7 +165,7 @@ class LiveRun(Run):
             self.refuse_key(rejected.key, rejected.holder or "")
 
     def reconcile(self, stored: Stored | None, events: list[ev.Event]) -> None:
-        """Takes in what the store holds: our own unconfirmed write, other people's events, or a new owner."""
+        """Takes in what the ledger holds: our own unconfirmed write, other people's events, or a new owner."""
         write = self._unconfirmed
         if write and write.records and stored and write.records[-1] in stored.records[write.summary.seq - 1 :][:1]:
             self.confirm()

@@ -1,4 +1,4 @@
-"""Logs carry ids and states, never arguments, results or the text of a user's error."""
+"""The library's logs, which carry ids and states, and never arguments, results or the text of a user's error."""
 
 import logging
 from collections.abc import MutableMapping

@@ -108,7 +108,7 @@ class RunManager:
         return build_report(scheduler, self.clock.now(), self.ledger.location, incompatibility)
 
     def create(self, run_id: str, saga: Saga | None, owned: bool, /, **start: Any) -> LiveRun:
-        """Makes a new run. The ledger hears of it with its first commit."""
+        """Makes a new run, which its first commit stores in the ledger."""
         self.check_open()
         span = self.tracer.begin(run_id, start.get("saga"), None) if self.tracer else None
         started = ev.Started(
@@ -124,7 +124,7 @@ class RunManager:
         return run
 
     def claim(self, stored: Stored, state: RunState) -> LiveRun:
-        """Takes a run from nobody, from an owner that is dead, or from one whose lease has run out."""
+        """Takes over a run that has no owner, or whose owner is dead or has let its lease run out."""
         self.releases.flush()
         run_id, former, leases = state.id, stored.summary.owner, self.leases
         dead = former if former and leases.is_dead(former) else None
@@ -207,7 +207,7 @@ class RunManager:
             raise
         try:
             self._retire(run)
-        except BaseException:  # An interrupt must not leave the run held for ever.
+        except BaseException:  # An interrupt must not leave the run owned for ever.
             self._retire(run)
             raise
         return report
@@ -227,7 +227,7 @@ class RunManager:
             run.ownership = Ownership.DRIVEN
         try:
             await self._take_back(driver, run)
-        except BaseException:  # A second interrupt must not leave the run held for ever.
+        except BaseException:  # A second interrupt must not leave the run owned for ever.
             self._halt(run)
             self._retire(run)
             raise
@@ -287,7 +287,7 @@ class RunManager:
             self._forget(run)
 
     async def _watch(self, run: LiveRun) -> None:
-        """Drives a run while a call of it is overdue, to act on that call's outcome whenever it comes."""
+        """Drives a run while one of its calls is overdue, to act on that call's outcome whenever it comes."""
         with run.lock:
             if run.ownership is not Ownership.DRIVEN:  # An interrupt can start a second watcher.
                 return
@@ -342,7 +342,7 @@ class RunManager:
 
 
 def _after_fork() -> None:
-    """Gives a child threads of its own, and keeps it from acting on its parent's runs."""
+    """Gives a forked process threads of its own, and keeps it from acting on its parent's runs."""
     for manager in list(_managers):
         for run in manager.leases.runs():
             run.lock, run.released, run.pending = threading.Lock(), True, []

@@ -1,4 +1,4 @@
-"""`Orchestrator`: the public face. Each method and its async twin are one flow under two drivers."""
+"""`Orchestrator`, the public entry point. Each method and its async twin run the same code under different drivers."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -30,7 +30,7 @@ from amends.runtime.tracing import GuardedTracer, Tracer
 class Orchestrator:
     """Runs sagas and scopes on one ledger. Share one among threads and tasks.
 
-    `sagas` and `tools` are what it can recover; whatever it runs is added to them.
+    `sagas` and `tools` are the definitions that it recovers runs with. A run that it drove itself keeps its own.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Orchestrator:
         return self._manager.settings.has_policy
 
     def close(self) -> None:
-        """Lets go of every run, undoing nothing. A ledger that was passed in as an object stays open."""
+        """Releases every run, and undoes nothing. A ledger that was passed in as an object stays open."""
         self._manager.close()
 
     async def aclose(self) -> None:
@@ -139,7 +139,7 @@ class Orchestrator:
         )
 
     def start(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
-        """Only records the run, for a worker, and returns its id."""
+        """Records the run for a worker to carry out, and returns its id. It calls no step."""
         return run_sync(SagaCall(self._manager, saga, input, run_id, context).start(self._manager.sync))
 
     async def astart(self, saga: Saga, input: object = None, *, run_id: str | None = None, context: Any = None) -> str:
@@ -155,20 +155,20 @@ class Orchestrator:
         deadline: Duration | None = None,
         independent: bool = False,
     ) -> Scope:
-        """A run in which each call of a decorated tool is a step. Use it with `with` or `async with`."""
+        """Returns a run in which each call of a decorated tool is a step. Use it with `with` or `async with`."""
         return Scope(self, self._manager, run_id, atomic, replay, context, deadline, independent)
 
     ascope = scope
 
     def recover(self) -> list[Report]:
-        """Moves every run that can be moved and has no live owner. Reports on those, and on any that it could not."""
+        """Advances every due run that has no live owner. Returns their reports, even of runs that it could not help."""
         return run_sync(recovery.recover(self._manager, self._manager.sync))
 
     async def arecover(self) -> list[Report]:
         return await recovery.recover(self._manager, self._manager.aio)
 
     def work(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
-        """Recovers until `stop`, an event, is set. Then it lets the calls in flight end, and lets go of their runs."""
+        """Recovers runs until the event `stop` is set. Then it lets the calls in flight end, and releases the runs."""
         run_sync(self._work(self._manager.sync, stop, concurrency))
 
     async def awork(self, stop: recovery.Stop | None = None, *, concurrency: int = 16) -> None:
@@ -197,9 +197,9 @@ class Orchestrator:
         before: str | None = None,
         asking: bool = False,
     ) -> list[Report]:
-        """Newest first. For the next page, give the id of this page's last run as `before`.
+        """Lists runs, newest first. For the next page, give the id of this page's last run as `before`.
 
-        With `asking`, only runs that have a pending approval.
+        With `asking`, it lists only runs that have a pending approval.
         """
         return queries.runs(self._manager, status, saga, since, limit, before, asking)
 
@@ -224,14 +224,14 @@ class Orchestrator:
         return await self._manager.aio.runner.blocking(partial(self.history, run_id))
 
     def approvals(self, run_id: str | None = None) -> list[Approval]:
-        """Those that are pending, oldest first."""
+        """Lists the pending approvals, oldest first."""
         return queries.approvals(self._manager, run_id)
 
     async def aapprovals(self, run_id: str | None = None) -> list[Approval]:
         return await self._manager.aio.runner.blocking(partial(self.approvals, run_id))
 
     def approve(self, id: str, *, by: str, note: str = "") -> Report:
-        """Like every decision, it only writes to the ledger. The first one stands."""
+        """Grants an approval. Like every decision, it only writes to the ledger. The first answer stands."""
         return run_sync(decisions.answer(self._manager, self._manager.sync, id, True, by, note))
 
     async def aapprove(self, id: str, *, by: str, note: str = "") -> Report:
@@ -254,7 +254,7 @@ class Orchestrator:
         note: str = "",
         revision: int | None = None,
     ) -> Report:
-        """Answers what a step is stuck on. With a report's `revision`, it is refused if the run has changed since."""
+        """Decides a step that needs a person. Given a report's `revision`, it is refused if the run has changed."""
         return run_sync(
             decisions.resolve(self._manager, self._manager.sync, run_id, step, decision, by, result, note, revision)
         )
@@ -275,7 +275,7 @@ class Orchestrator:
         )
 
     def undo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
-        """Turns a run back, even a completed one. Refused past a pivot."""
+        """Turns a run back, even a completed one. It is refused if the run is past a pivot."""
         return run_sync(decisions.undo(self._manager, self._manager.sync, run_id, by, note, revision))
 
     async def aundo(self, run_id: str, *, by: str, note: str = "", revision: int | None = None) -> Report:
@@ -284,7 +284,7 @@ class Orchestrator:
     def verify(
         self, run_id: str | None = None, *, against: Iterable[str] | None = None, progress: Progress = None
     ) -> int:
-        """Checks the hash chain of one run or all, and `against` the lines of an export. Returns how many runs."""
+        """Checks the hash chain of one run or all, also `against` an export's lines. Returns the number of runs."""
         return audit.verify(self._manager, run_id, against, progress)
 
     async def averify(
@@ -293,14 +293,14 @@ class Orchestrator:
         return await self._manager.aio.runner.blocking(partial(audit.verify, self._manager, run_id, against, progress))
 
     def export(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
-        """Writes one run or all as JSON Lines, with their chain heads. Returns how many runs."""
+        """Writes one run or all as JSON Lines, with their chain heads. Returns the number of runs."""
         return audit.export(self._manager, out, run_id, progress)
 
     async def aexport(self, out: TextIO, run_id: str | None = None, *, progress: Progress = None) -> int:
         return await self._manager.aio.runner.blocking(partial(audit.export, self._manager, out, run_id, progress))
 
     def prune(self, before: Moment, *, progress: Progress = None) -> int:
-        """Drops the runs that finished before then, leaving their ids and custom keys taken. Returns how many."""
+        """Drops the runs that finished before then, and returns their number. Their ids and custom keys stay taken."""
         return audit.prune(self._manager, queries.moment(self._manager.clock.now(), "before", before), progress)
 
     async def aprune(self, before: Moment, *, progress: Progress = None) -> int:

@@ -45,12 +45,12 @@ class _Lane:
 
     @property
     def room(self) -> int:
-        """A slow task gives up its place and adds one, so that any number of hung tasks is soon outgrown."""
+        """Counts the tasks that may start. A slow task frees its slot and adds one, so hung tasks are soon outgrown."""
         return self.limit + len(self.slow) - len(self.running)
 
 
 class Pool:
-    """No state depends on a submitter finishing what it began, because an interrupt can stop it anywhere."""
+    """Runs tasks on threads. No state depends on a submitter finishing, because an interrupt can stop it anywhere."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -139,7 +139,7 @@ class Pool:
             self._use_ledger_here()
 
     def _use_ledger_here(self) -> None:
-        """With no thread to be had, the loop waits for the disk, or else no outcome could be stored."""
+        """Does ledger work on the loop's own thread when no other is to be had, or else no outcome could be stored."""
         until = monotonic() + _TICK / 2
         while monotonic() < until:
             with self._lock:

@@ -20,7 +20,7 @@ Moment = datetime | timedelta | float
 
 
 def moment(now: float, name: str, value: Moment) -> float:
-    """A datetime, an age, or seconds since the epoch."""
+    """Turns a datetime, an age, or seconds since the epoch into seconds since the epoch."""
     if isinstance(value, datetime):
         return value.timestamp()
     if isinstance(value, timedelta):
@@ -42,13 +42,13 @@ def report(manager: RunManager, stored: Stored) -> Report:
         and not stored.summary.owner
         and due(scheduler) is not None
     ):
-        # Looking ahead starts the moves whose time has come, so it gets a scheduler of its own.
+        # Looking ahead starts the actions whose time has come, so it gets a scheduler of its own.
         return manager.report(scheduler, run_incompatibility(registry, Scheduler(state), manager.clock.now()))
     return manager.report(scheduler)
 
 
 def check_listing(status: str | Collection[str] | None, limit: int | None) -> Collection[str] | None:
-    """Returns the statuses to list."""
+    """Checks the filters of a listing, and returns the statuses to list."""
     statuses = [status] if isinstance(status, str) or not isinstance(status, Collection | None) else status
     for each in statuses or ():
         if each not in get_args(Status):

@@ -18,7 +18,7 @@ class _Released(NamedTuple):
 
 
 class RecentRuns:
-    """A kept state is used only while the ledger's head for its run is the one that we wrote."""
+    """Caches the states of released runs. One is used only while the ledger's head for it is the one that we wrote."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -38,14 +38,14 @@ class RecentRuns:
             self._kept[run.id] = _Released(run.give_up_state(), written, run.last_hash)
 
     def take(self, run_id: str) -> tuple[Stored, Scheduler] | None:
-        """Returns a kept run, for one user only. Of its records there is just the last hash, to go on from."""
+        """Removes a kept run and returns it. Its records are just the last hash, which the next write goes on from."""
         if (kept := self._kept.pop(run_id, None)) is None:
             return None
         stored = self._unchanged(kept.written, kept.last_hash)
         return stored and (stored, kept.scheduler)
 
     def confirm(self, stored: Stored) -> Stored | None:
-        """Returns a run that `take` gave with its present lease. It is None for any other, or if it has changed."""
+        """Refreshes the lease details of a run that `take` gave. Returns None for any other run, or a changed one."""
         summary, records = stored
         return None if len(records) == summary.seq else self._unchanged(summary, records[-1].hash)
 

@@ -1,4 +1,4 @@
-"""Moving runs that have no live owner: once, or until stopped."""
+"""Advancing the runs that have no live owner: once for `recover`, or until stopped for `work`."""
 
 import asyncio
 import threading
@@ -27,10 +27,10 @@ from amends.runtime.threads import running_loop
 _POLL = 0.2  # The real seconds between a worker's looks at the ledger.
 _PAUSE_PER_IDLE_RUN = 0.0003
 _LONGEST_POLL = 5.0
-_RETRY_BLOCKED = 30.0  # The real seconds before a worker tries a run again that it could not move.
+_RETRY_BLOCKED = 30.0  # The real seconds before a worker tries again a run that it could not advance.
 _RETRY_ERROR = 1.0
 _RECOVER_AT_ONCE = 32
-_STALLED_AFTER = 1.0  # If none of those runs ends for this many real seconds, `recover` takes as many again.
+_STALLED_AFTER = 1.0  # If no active run ends for this many real seconds, `recover` takes as many runs again.
 
 
 class Stop(Protocol):
@@ -59,7 +59,7 @@ def _candidates(manager: RunManager, within: float) -> list[Summary]:
 
 
 def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report | None:
-    """Claims a run. Returns a report if it cannot be moved, and None if it has an owner or nothing to do."""
+    """Claims a run. Returns a report if it cannot be advanced, and None if it has an owner or nothing to do."""
     try:
         stored = manager.read(run_id)
         if manager.has_live_owner(stored.summary):
@@ -81,7 +81,7 @@ def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report
 
 
 class _Mover:
-    """Moves runs side by side, each on a thread or task of its own."""
+    """Advances runs side by side, each on a thread or task of its own."""
 
     def __init__(self, manager: RunManager, driver: Driver) -> None:
         self.manager, self.driver = manager, driver.unattended()
@@ -143,6 +143,7 @@ async def recover(manager: RunManager, driver: Driver) -> list[Report]:
 
 
 class _Recovery(_Mover):
+    """One call of `recover`."""
     def __init__(self, manager: RunManager, driver: Driver) -> None:
         super().__init__(manager, driver)
         self.reports: dict[str, Report] = {}
@@ -151,7 +152,7 @@ class _Recovery(_Mover):
             self.observers = {**manager.observers, "approver": _one_at_a_time(manager.observers["approver"])}
 
     async def recover(self) -> list[Report]:
-        """The first pass never waits, so that the short waits of many runs pass together."""
+        """Advances the due runs in two passes. The first never waits, so that the runs' short waits overlap."""
         summaries = await self.driver.runner.blocking(partial(_candidates, self.manager, REASK_AFTER))
         try:
             await self._move_all(summaries, 0.0)
@@ -212,7 +213,7 @@ def _one_at_a_time(approver: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 class _Rest(NamedTuple):
-    """A worker leaves a run alone until it changes, or until either time has come."""
+    """Makes a worker leave a run alone until it changes, or until the real time or the clock's time has come."""
 
     seq: int
     real: float
@@ -220,6 +221,7 @@ class _Rest(NamedTuple):
 
 
 class Worker(_Mover):
+    """One call of `work`, which polls the ledger and advances each run that is due."""
     def __init__(self, manager: RunManager, driver: Driver, stop: Stop | None, concurrency: int) -> None:
         super().__init__(manager, driver)
         self.stop, self.concurrency = stop, concurrency
@@ -260,7 +262,7 @@ class Worker(_Mover):
         for run_id in [run_id for run_id in list(self.resting) if run_id not in listed]:
             self.resting.pop(run_id, None)
         wanted = [summary for summary in summaries if summary.run_id not in self.active and not self._rests(summary)]
-        if not wanted:  # A pile of runs that this worker cannot move is not worth listing five times a second.
+        if not wanted:  # Runs that this worker cannot advance are not worth listing five times a second.
             self.next_look = monotonic() + min(len(summaries) * _PAUSE_PER_IDLE_RUN, _LONGEST_POLL)
         for summary in wanted:
             while len(self.active) >= self.concurrency and not self.stopping:

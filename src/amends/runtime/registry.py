@@ -1,4 +1,4 @@
-"""The definitions that an orchestrator can move runs with. Nothing is ever imported by a name from the ledger.
+"""The definitions that an orchestrator can advance runs with. Nothing is ever imported by a name from the ledger.
 
 A listed definition serves any run of its name, unless the run recorded a `code` that the definition does not have.
 A definition that was only given to `run` or called in a scope may hold one request's data, so it serves that run alone.
@@ -26,7 +26,7 @@ from amends.runtime.earlier_calls import EarlierCalls
 
 # There are limits because another process may finish a run without this one hearing of it.
 _MOST_REMEMBERED = 10_000
-_MOST_SHARING_A_SAGA = 200_000  # such runs keep no definition of their own alive
+_MOST_SHARING_A_SAGA = 200_000  # Such runs keep no definition of their own alive, so they cost little.
 _OTHER_CODE = (
     "was made by other code than the {what} that is registered here, such as another request's closure or the same"
     " method of another object. List its own definition in Orchestrator({option}=[...]), and recover again."
@@ -36,7 +36,7 @@ OTHER_CUSTOMER = (
     " Build it with the same values."
 )
 
-_LocalValuesByRun = BoundedCache[tuple[str, str], LocalValues]  # by run id and nonce
+_LocalValuesByRun = BoundedCache[tuple[str, str], LocalValues]  # The key is a run's id and its nonce.
 
 
 class Registry:
@@ -46,16 +46,15 @@ class Registry:
         self.provide, self._has_policy = provide, has_policy
         self.sagas: dict[tuple[str, int], Saga] = {}
         self.tools: dict[str, Tool] = {}
-        self._forms: dict[str, list[Tool]] = {}  # a framework's tool object may hold a sync and an async one
-        self._called: set[str] = set()  # the names of tools that scopes have called
+        self._forms: dict[str, list[Tool]] = {}  # A framework's tool object may hold a sync and an async function.
+        self._called: set[str] = set()  # These are the names of the tools that scopes have called.
         self._first_given: dict[tuple[str, int], Saga] = {}
         self._unfinished = _LocalValuesByRun(_MOST_REMEMBERED)
-        self._sharing = _LocalValuesByRun(
-            _MOST_SHARING_A_SAGA
-        )  # unfinished runs of the first saga given under its name
+        # These are the unfinished runs of the first saga that was given under its name.
+        self._sharing = _LocalValuesByRun(_MOST_SHARING_A_SAGA)
         self._finished = _LocalValuesByRun(_MOST_REMEMBERED)
-        self.earlier_calls = WeakKeyDictionary[RunState, dict[str, EarlierCalls]]()  # by tool
-        self._checked = WeakKeyDictionary[RunState, tuple[int, object]]()  # up to which event, and against what
+        self.earlier_calls = WeakKeyDictionary[RunState, dict[str, EarlierCalls]]()  # The inner key is a tool's name.
+        self._checked = WeakKeyDictionary[RunState, tuple[int, object]]()  # It has the last event and outlines checked.
         for name, given in (("sagas", sagas), ("tools", tools)):
             if not isinstance(given, Iterable):
                 raise DefinitionError(f"Orchestrator: {name} must be a list, not {given!r}")
@@ -79,13 +78,13 @@ class Registry:
         saga.check_provided(self.provide)
 
     def code_of_saga(self, saga: Saga, run_id: str) -> str | None:
-        """What a new run records, so that no namesake serves it. None if any listed namesake may."""
+        """Returns the `code` that a new run records so that no namesake serves it, or None if a listed namesake may."""
         listed = self.sagas.get((saga.name, saga.version))
         code = None if listed is saga else saga.captures.code(listed.captures if listed else None, run_id)
         return code and f"{code} {marks(saga.captures.values, run_id)}".rstrip()
 
     def code_of_tool(self, tool: Tool, owner: object, run_id: str) -> str | None:
-        """The same for a scope's step. It has two parts, since a method listed unbound gets its object by `provide`."""
+        """Returns the `code` for a scope's step. Its object is a separate part, as `provide` may supply that later."""
         listed = self.tools.get(tool.name)
         is_listed = any(form.wrapper is tool.wrapper for form in self._forms.get(tool.name, ()))
         code = None if is_listed else tool.captures.code(listed.captures if listed else None, run_id)
@@ -95,7 +94,7 @@ class Registry:
         return f"{code or ''}.{owners_code}" if owners_code else code
 
     def saga_of(self, state: RunState) -> Saga | None:
-        """The saga that this orchestrator was given for that run, or else the listed one if it made the run."""
+        """Returns the saga that this orchestrator was given for the run, or else the listed one if it made the run."""
         own = self._own(state)
         if own is not None and own.saga is not None and own.saga.name == state.start.saga:
             return own.saga
@@ -103,7 +102,7 @@ class Registry:
         return listed if listed is None or code is None or listed.captures.made(code, state.id) else None
 
     def local_values_of(self, state: RunState) -> LocalValues:
-        """What this process remembers of a run, with listed tools for the rest, where they made its steps."""
+        """Returns what this process remembers of a run, and adds the listed tools that made its other steps."""
         local_values = self._own(state) or LocalValues(salt=state.start.nonce)
         if names := (state.tools.keys() - local_values.tools.keys()) & self.tools.keys():
             codes = {(step.declared.tool, step.code) for step in state.steps.values() if step.code}
@@ -128,7 +127,7 @@ class Registry:
             raise RunMismatch(f"run {state.id!r} cannot go on: {OTHER_CUSTOMER.format(what='saga')}")
 
     def disown(self, state: RunState, local_values: LocalValues) -> None:
-        """Takes back `adopt_saga` for a new run whose id turned out to be another caller's."""
+        """Reverses `adopt_saga` for a new run whose id turned out to be another caller's."""
         if self._own(state) is local_values:
             self._drop(state)
 
@@ -140,7 +139,7 @@ class Registry:
             self._keep(state, local_values)
 
     def remember(self, state: RunState, local_values: LocalValues) -> None:
-        """Keeps what a later recovery or `undo` needs of a run that this process lets go of.
+        """Keeps what a later recovery or `undo` needs of a run that this process releases.
 
         An unrecorded argument is kept only for a call that is still to be made. The caller may have closed the others.
         """
@@ -157,7 +156,7 @@ class Registry:
             self._drop(state)
 
     def lacks_name(self, state: RunState, local_values: LocalValues) -> bool:
-        """True if this orchestrator has nothing at all under the name of the run's saga, or of one of its tools."""
+        """Tells whether this orchestrator has nothing under the name of the run's saga, or of one of its tools."""
         if state.is_scope:
             known = local_values.tools.keys() | self.tools.keys()
             return any(step.declared.tool not in known for step in _open_steps(state))
@@ -171,11 +170,11 @@ class Registry:
         return [step for step in state.steps.values() if step.revision > position]
 
     def note_checked(self, state: RunState, local_values: LocalValues) -> None:
-        """Notes that a scope's steps fit the tools in `local_values`, and have their gates."""
+        """Notes that a scope's steps fit the tools in `local_values`, and have recorded their preconditions."""
         self._checked[state] = state.seq, _outlines(local_values)
 
     def incompatibility(self, state: RunState, local_values: LocalValues, *, entering: bool = False) -> str | None:
-        """Why this process cannot move that run. A caller who is `entering` a scope may bring its tools along."""
+        """Says why this process cannot advance the run. A caller who is `entering` a scope may bring its own tools."""
         if reason := self.missing_policy(state):
             return reason
         if not state.is_scope:
@@ -194,13 +193,13 @@ class Registry:
         return None
 
     def missing_policy(self, state: RunState) -> str | None:
-        """Says so if the run began under a policy, which this orchestrator would let its calls get past."""
+        """Refuses a run that began under a policy if this orchestrator has none, since its calls would go unchecked."""
         if state.start.has_policy and not self._has_policy:
             return "it began under a policy, and this orchestrator has none. Give it Orchestrator(policy=...)."
         return None
 
     def tool_incompatibility(self, state: RunState, tool: Tool, local_values: LocalValues) -> str | None:
-        """Why that tool cannot serve a scope's steps of its name."""
+        """Says why a tool cannot serve the scope's steps of its name."""
         steps = (step for step in _open_steps(state) if step.declared.tool == tool.name)
         return next(filter(None, (self._step_incompatibility(step, tool, local_values) for step in steps)), None)
 
@@ -249,7 +248,7 @@ class Registry:
                 kept.pop((state.id, state.start.nonce), None)
 
     def _has_its_own(self, local_values: LocalValues) -> bool:
-        """Whether the listed definitions alone could not `undo` the run."""
+        """Tells whether the run has definitions of its own, without which the listed ones could not `undo` it."""
         for name, tool in local_values.tools.items():
             listed = self.tools.get(name)
             if listed is None or listed.wrapper is not tool.wrapper:
@@ -266,13 +265,16 @@ def _outlines(local_values: LocalValues) -> object:
 def tightening_events(
     state: RunState, steps: Iterable[Step], now: float, saga: Saga | None, local_values: LocalValues
 ) -> list[ev.Event]:
-    """A definition that does not fit the run adds no gate, or the one that does fit would no longer."""
+    """Returns the events that add a deploy's stricter preconditions to a run.
+
+    A definition that does not fit the run adds none, because the definition that does fit would then be refused.
+    """
     preconditions = specs_to_tighten(state, now, saga, local_values.tools, steps)
     if not preconditions:
         return preconditions
     if saga is not None:
         options = (each for tool in saga.tools.values() for each in (tool, *tool.alternatives))
-        provided = {name for each in options for name in each.unrecorded}  # a lack of `provide` does not matter here
+        provided = {name for each in options for name in each.unrecorded}  # A missing `provide` does not matter here.
         return [] if saga_incompatibility(state, saga, {*provided, *SELF}) else preconditions
     tools = ((step, local_values.tools.get(step.declared.tool)) for step in _open_steps(state))
     return (
@@ -283,7 +285,7 @@ def tightening_events(
 
 
 def _open_steps(state: RunState, among: Iterable[Step] | None = None) -> Iterator[Step]:
-    """The steps of a scope whose tool may still be needed."""
+    """Yields the steps of a scope whose tool may still be needed."""
     for step in state.steps.values() if among is None else among:
         action = step.action
         undoable = step.rules.compensation is not None and action.may_have_effect and not state.pivot
@@ -296,6 +298,6 @@ def _is_unmade(step: Step | None) -> bool:
 
 
 def _can_wait_for_caller(step: Step) -> bool:
-    """Taking over a call in flight, and asking a lookup again, need the tool before the caller can bring it."""
+    """Tells whether a step can wait for its caller to bring the tool. A call in flight or a due lookup cannot."""
     calls = (call for call in (step.action, step.compensation) if call is not None)
     return not any(call.running or (call.in_doubt and "lookup" in call.rules.hooks) for call in calls)

@@ -1,4 +1,4 @@
-"""Runs that make no further call here, but cannot be given up yet: a call is running, or the ledger is down."""
+"""Runs that make no further call here, but cannot be released yet: a call is running, or the ledger is down."""
 
 import threading
 from collections.abc import Callable

@@ -34,7 +34,7 @@ class Runner(Protocol):
         """Tells whether the driver's own thread makes the call. An `unattended` run has no caller to notice a hang."""
 
     def perform(self, run: LiveRun, invocation: Invocation, caller: Caller) -> Coroutine[Any, Any, Reply]:
-        """Runs a job, which calls each of the user's functions through `caller`."""
+        """Runs an invocation, which calls each of the user's functions through `caller`."""
 
     async def start_on_thread(self, call: BackgroundCall, invocation: Invocation, task: Task) -> None:
         """Returns once a thread has the call, or once the call has been withdrawn for want of one."""
@@ -122,7 +122,7 @@ class _Standard(ABC):
 
 
 class SyncRunner(_Standard):
-    """Its coroutines never suspend, so `run_sync` runs them. It does itself whatever it can get no thread for."""
+    """Blocks its thread and never suspends, so `run_sync` can run it. Work that gets no thread runs on the caller's."""
 
     writes_here = True
 
@@ -163,7 +163,7 @@ class SyncRunner(_Standard):
 
 
 class AsyncRunner(_Standard):
-    """The loop never waits on the disk, and never runs a sync function."""
+    """Runs on the caller's event loop, and never makes that loop wait on the disk or run a sync function."""
 
     writes_here = False
 
@@ -183,10 +183,10 @@ class AsyncRunner(_Standard):
         return False
 
     async def start_on_thread(self, call: BackgroundCall, invocation: Invocation, task: Task) -> None:
-        """An attempt's deadline is already recorded, so waiting for a thread may use up only part of its timeout.
+        """Finds a thread within part of the attempt's timeout, because the attempt's deadline is already recorded.
 
-        After a third, the call gets a thread beyond the pool's bound. If the system has given none by half, the attempt
-        is withdrawn, and the run makes another.
+        After a third of the timeout, the call gets a thread beyond the pool's bound. If the system has given none by
+        half, the attempt is withdrawn, and the run makes another.
         """
         timeout = invocation.timeout or DEFAULT_TIMEOUT
         if self.pool.submit(task, "call") or await call.until_begun(self.waiter(), timeout / 3):

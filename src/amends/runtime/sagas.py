@@ -25,7 +25,7 @@ from amends.values.codec import Unstorable, untyped
 
 
 def run_id_or_new(run_id: str | None, now: float) -> str:
-    """Made-up ids sort by time, which keeps the ledger's index compact."""
+    """Checks the given id, or makes one. Generated ids sort by time, which keeps the ledger's index compact."""
     if run_id is None:
         return f"{int(now * 1000):012x}{os.urandom(8).hex()}"
     return label("a run id", run_id, InvalidInput)
@@ -39,7 +39,7 @@ def store_context(context: Any) -> Any:
 
 
 def read_existing(manager: RunManager, run_id: str, saga: Saga | None, context: Any) -> tuple[Stored, RunState]:
-    """The run with that id, if it is a run of that saga, or a scope, with that context."""
+    """Reads the run with that id, and checks that it is a run of that saga, or a scope, with that context."""
     manager.check_open()
     stored = manager.ledger.read(run_id)
     if stored is None:
@@ -75,7 +75,7 @@ class Submission:
         except InvalidInput as error:
             if input is not None or run_id is None:
                 raise
-            self.refusal = error  # no input is needed to continue a run
+            self.refusal = error  # No input is needed to continue a run.
 
     def start_fields(self) -> dict[str, Any]:
         saga = self.saga
@@ -101,6 +101,7 @@ class Submission:
 
 
 class SagaCall(Submission):
+    """One call of `run` or `start` on an orchestrator."""
     def __init__(self, manager: RunManager, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
         manager.registry.check_saga(saga)
         super().__init__(saga, input, run_id, context, manager.clock.now())
@@ -142,10 +143,10 @@ class SagaCall(Submission):
         try:
             for name in run.scheduler.paused:
                 if (reply := run.replies.get(name)) and reply.exception and not isinstance(reply.exception, Paused):
-                    raise reply.exception  # the framework that raised it is waiting to catch it
+                    raise reply.exception  # The framework that raised it is waiting to catch it.
             return checked(report, run) if check else report
         finally:
-            run.replies.clear()  # their tracebacks lead back to the run, which only the collector could then free
+            run.replies.clear()  # Their tracebacks lead back to the run, which only the collector could then free.
 
     def _create(self, owned: bool) -> LiveRun:
         manager, saga = self.manager, self.saga
@@ -181,7 +182,7 @@ class SagaCall(Submission):
 
 
 def abandon(manager: RunManager, taken: object) -> None:
-    """For a run that was claimed just as its caller was cancelled."""
+    """Releases a run that was claimed just as its caller was cancelled."""
     if isinstance(taken, LiveRun):
         run_sync(manager.release(manager.sync, taken))
 
@@ -193,7 +194,7 @@ def checked(report: Report, run: LiveRun | None) -> Report:
 
 
 def failure(report: Report, run: LiveRun | None) -> SagaFailed:
-    """Its cause is the exception of the step that stopped the run, if this process saw that."""
+    """Builds a run's error. Its cause is the exception of the step that stopped the run, if this process saw that."""
     error = SagaFailed(report)
     if run is not None:
         stopped = run.state.stopped

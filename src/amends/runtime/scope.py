@@ -38,10 +38,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def check_not_nested(what: str, independent: bool, entering: "Scope | None" = None) -> None:
-    """Refuse to begin a run inside a step or an open scope, whose turning back would not reach it."""
+    """Refuses to begin a run inside a step or an open scope, because undoing the outer run would not undo it."""
     if of_type(what, "independent", independent, bool) or (here := call_handler.get()) is None:
         return
-    scope = getattr(here, "scope", here)  # an integration may stand between a tool and its scope
+    scope = getattr(here, "scope", here)  # An integration may stand between a tool and its scope.
     if isinstance(here, Current) and here._in_step:
         outer = f"{here.step or 'a hook'} of run {here.run_id!r}"
     elif isinstance(scope, Scope) and not scope._entry.over and not scope._is_same_run(entering):
@@ -70,7 +70,7 @@ class ScopeOwner(Protocol):
 
 
 class Scope:
-    """Made by `Orchestrator.scope`, and entered once, with `with` or `async with`."""
+    """A run whose steps are tool calls. `Orchestrator.scope` makes it. Enter it once, with `with` or `async with`."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Scope:
 
     @property
     def report(self) -> Report:
-        """The run so far; after the way out, its result."""
+        """The report of the run so far or, once the scope has been left, of its result."""
         return self._live.report()
 
     def abort(self, reason: str = "aborted") -> None:
@@ -129,7 +129,7 @@ class Scope:
         self._suspensions.discard(cause)
 
     def bind(self, fn: F) -> F:
-        """`fn`, made to run in this scope on whichever thread or task calls it. A step stays a step.
+        """Returns `fn`, made to run in this scope on whichever thread or task calls it. Inside a step, it stays there.
 
         A generator that `fn` returns runs in this scope too, and so do the threads and tasks that it starts.
         """
@@ -148,7 +148,7 @@ class Scope:
         return cast(F, wraps(fn)(abound if is_async(fn) else bound))
 
     def redact(self, text: str) -> str:
-        """Error text without the secrets of this scope's calls, and without any URL's password and query values."""
+        """Removes from error text the secrets of this scope's calls, and each URL's password and query values."""
         return redact(text, self._live.bindings.local_values.all_secrets())
 
     def __enter__(self) -> Self:
@@ -197,7 +197,7 @@ class Scope:
         return run
 
     def _is_same_run(self, other: "Scope | None") -> bool:
-        """A second entry of one run is not nested. The run's lease decides whether it gets in."""
+        """Tells whether `other` enters this same run. That is not nesting, and the run's lease decides on it."""
         if other is None or other.run_id != self.run_id:
             return False
         ours, theirs = self._manager.ledger, other._manager.ledger
@@ -262,7 +262,7 @@ class Scope:
         if state.start.atomic != self._atomic:
             raise RunMismatch(f"run {self.run_id!r} began with atomic={state.start.atomic}; enter it the same way")
         local_values = registry.local_values_of(state)
-        if status(scheduler) in FINAL:  # it can only replay, which needs no lease
+        if status(scheduler) in FINAL:  # A final run can only replay its calls, which needs no lease.
             return manager.open(state, stored, None, None, local_values)
         if incompatibility := entry_incompatibility(registry, state, local_values):
             raise RunMismatch(f"run {self.run_id!r} cannot be entered: {incompatibility}")
@@ -297,7 +297,7 @@ class Scope:
         if error is not None:
             if self._aborted and isinstance(error, RunClosed):
                 return True
-            vars(error).setdefault("__notes__", []).append(str(report))  # `add_note` fails on a frozen dataclass
+            vars(error).setdefault("__notes__", []).append(str(report))  # `add_note` fails on a frozen dataclass.
         elif not self._aborted and report.status != "completed" and (report.reason or report.status != "waiting"):
             raise failure(report, run)
         return None

@@ -35,13 +35,13 @@ class ScopeCalls:
     async def make(
         self, driver: Driver, run: LiveRun, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], Any]:
-        """Returns what gives the caller its result or raises its error, outside this coroutine."""
+        """Makes a call. Returns a function that gives its result or raises its error, outside this coroutine."""
         site, local_values = call_site.get() or _NO_SITE, run.bindings.local_values
         arguments, given = Arguments(tool, run.state.start.nonce), tool.by_name(args, kwargs)
         stored, passed = arguments.store(given)
         code, captured = self._admit(run, tool, passed)
         if site.proposal and tool.defer:
-            return lambda: None  # it asks only once the scope commits
+            return lambda: None  # A deferred call asks for approval only once the scope commits.
         for other in tool.alternatives:
             passed |= {name: given[name] for name in other.unrecorded & given.keys()}
         call_id = None if site.id is None else storable(str(site.id), 255)
@@ -67,7 +67,7 @@ class ScopeCalls:
             names.append(step.name)
             if step.action.verdict != "succeeded":
                 local_values.arguments.pop(step.name, None)
-            if passed:  # a step that is done keeps the objects that it was done with
+            if passed:  # A step that is done keeps the objects that it was done with.
                 local_values.arguments.setdefault(step.name, passed)
 
         token = call_site.set(None)
@@ -140,8 +140,8 @@ class ScopeCalls:
         return code, None
 
     def _fit_to_earlier_steps(self, run: LiveRun, tool: Tool) -> None:
-        """Does for a tool that the caller has brought what entering did for those that were known."""
-        _ = tool.scope_rules  # resolving annotations may run user code, which the lock must not be held across
+        """Checks a tool that the caller brought against its earlier steps, as entering did for the known tools."""
+        _ = tool.scope_rules  # Resolving annotations may run user code, so it is done outside the lock.
         with run.lock:
             if run.released:
                 return

@@ -19,7 +19,7 @@ def configure(
     auto_approve_cost: Amount,
     lease: Duration,
 ) -> tuple[Settings, dict[str, Callable[[Any], Any]]]:
-    """Returns the settings, and those of the observers that were given."""
+    """Checks the options, and returns the settings and the observers that were given."""
     if not isinstance(provide, Mapping | None):
         raise DefinitionError(f"{where}: provide must map parameter names to functions, not be {provide!r}")
     observers = {name: fn for name, fn in given.items() if fn is not None}
@@ -27,7 +27,7 @@ def configure(
         if not callable(fn):
             raise DefinitionError(f"{where}: {name!r} must be given as a function, not a {type(fn).__name__}")
         try:
-            with suppress(ValueError):  # a built-in may have no signature
+            with suppress(ValueError):  # A built-in may have no signature.
                 signature(fn, follow_wrapped=False).bind(None)
         except TypeError:
             raise DefinitionError(f"{where}: {name!r} must take one argument") from None

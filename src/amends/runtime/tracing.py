@@ -13,26 +13,26 @@ class AttemptSpan(Protocol):
 
 
 class RunSpan(Protocol):
-    """One stretch of a run in one process."""
+    """The span of one stretch of a run in one process."""
 
     @property
     def link(self) -> str | None:
-        """Stored with a new run, and handed to `Tracer.begin` whenever that run is taken up again."""
+        """The text that is stored with a new run, and handed to `Tracer.begin` whenever that run is resumed."""
 
     def attempt(self, step: str, kind: str, number: int) -> AbstractContextManager[AttemptSpan]:
-        """Entered around the call, in the thread or task that makes it."""
+        """Returns the span of an attempt, which is entered around the call, in the thread or task that makes it."""
 
     def end(self, status: str) -> None:
-        """Not called for a new run that was never stored, as when its id proves to be taken."""
+        """Ends the span. It is not called for a new run that was never stored, as when its id proves to be taken."""
 
 
 class Tracer(Protocol):
     def begin(self, run_id: str, saga: str | None, link: str | None) -> RunSpan:
-        """Called in the context of whoever starts, continues or recovers the run."""
+        """Begins a span, in the context of whoever starts, continues or recovers the run."""
 
 
 class GuardedTracer:
-    """A broken exporter must not lose the outcome of a call that has moved money."""
+    """Logs a tracer's errors, because a broken exporter must not lose the outcome of a call that has moved money."""
 
     def __init__(self, tracer: Tracer) -> None:
         if isinstance(tracer, type) or not hasattr(tracer, "begin"):

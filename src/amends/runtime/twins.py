@@ -64,7 +64,7 @@ def replay_or_refuse(
 
 
 def _candidates(run: LiveRun, entry: ScopeEntry, call: ToolCall, earlier: Iterable[str]) -> list[_Candidate]:
-    """The other steps that have or may yet have an effect, and that the call would repeat if it were equal."""
+    """Returns the other steps that have or may yet have an effect, and that the call would repeat if it were equal."""
     state = run.state
     with_id = _with_call_id(state, entry, call.call_id) if call.call_id is not None else {}
     from_before = (step for each in earlier for step in state.scope.by_fingerprint.get(each, ()))
@@ -84,7 +84,7 @@ def _candidates(run: LiveRun, entry: ScopeEntry, call: ToolCall, earlier: Iterab
 
 
 def _with_call_id(state: RunState, entry: ScopeEntry, id: str) -> dict[str, Step]:
-    """An empty id is shared by all the calls of its turn, so within an entry it shows no repeat."""
+    """Returns the steps with that call id. A turn's calls may share an empty id, so within an entry it is ignored."""
     bare, by_id = split_call_id(id)[1], state.scope.by_call_id
     steps = [step for step in by_id.get(id, ()) if bare or step.added_in < entry.number]
     steps += (step for step in by_id.get(bare, ()) if step.added_in < entry.number)

@@ -9,7 +9,7 @@ from amends.core import events as ev
 from amends.errors import DecisionError
 from amends.runtime.scope import Scope
 
-APPLICATION = "application"  # who decided, if the answer does not say
+APPLICATION = "application"  # The ledger names it as the decider, if the answer names nobody.
 
 
 class Answer(NamedTuple):
@@ -23,9 +23,9 @@ class Approvals:
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._steps: dict[str, str] = {}  # the first step of each call id
-        self._first: dict[str, str] = {}  # the first approval of each call id
-        self._verdicts: dict[str, str | None] = {}  # by approval
+        self._steps: dict[str, str] = {}  # It gives the first step of each call id.
+        self._first: dict[str, str] = {}  # It gives the first approval of each call id.
+        self._verdicts: dict[str, str | None] = {}  # The key is an approval's id.
         callers: defaultdict[str, list[str]] = defaultdict(list)
         undecided: dict[str, str] = {}
         for entry in scope.orchestrator.history(scope.run_id):
@@ -60,7 +60,7 @@ class Approvals:
         """
         step = self._steps.get(call.text())
         if call.digest in self._steps and step in (None, self._steps[call.digest]):
-            return call.digest  # it was first recorded without a turn
+            return call.digest  # It was first recorded without a turn.
         if step is not None:
             return call.text()
         alike = {step: id for id, step in reversed(self._steps.items()) if id.endswith(call.digest)}
@@ -94,7 +94,7 @@ def record_answers(scope: Scope, answers: Mapping[CallId, Answer]) -> Approvals:
     for call, answer in answers.items():
         if approval := approvals.first(call):
             approvals.record(approval, answer)
-        if not answer.approved:  # the tool itself may have paused, and will not be called again
+        if not answer.approved:  # The tool itself may have paused, and will not be called again.
             reason = f"rejected by {answer.by or APPLICATION}: {answer.note or 'no reason given'}"
             scope.refuse(approvals.stored_id(call), reason)
     return approvals

@@ -89,11 +89,11 @@ class ModelCall:
     That lets it give them the call's id, and see their errors before a framework swallows them.
     """
 
-    error: Exception | None = None  # of the latest decorated tool
-    partial_result: PartialResult | None = None  # likewise
-    acted = False  # a tool with an effect was called
-    records = False  # a tool with a `record` hook was called
-    replayed = False  # a tool gave the result of an earlier call
+    error: Exception | None = None  # The latest decorated tool raised it.
+    partial_result: PartialResult | None = None  # The latest decorated tool returned it.
+    acted = False  # A tool with an effect was called.
+    records = False  # A tool with a `record` hook was called.
+    replayed = False  # A tool gave the result of an earlier call.
 
     def __init__(self, scope: Scope, id: CallId, *, proposal: bool = False) -> None:
         self.scope, self.id, self._proposal = scope, id, proposal
@@ -181,7 +181,7 @@ class ModelCall:
 
     @property
     def must_be_told(self) -> bool:
-        """True if the error says more than "it failed", so that no handler's own words may replace it."""
+        """Whether the error says more than "it failed", so that no handler's own words may replace it."""
         return _states_outcome(self.error)
 
     @property

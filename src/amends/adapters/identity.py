@@ -1,4 +1,4 @@
-"""Which call of a model this is. Providers reuse call ids, or send none, so an id alone identifies nothing."""
+"""Identifying a model's tool call. Providers reuse call ids, or send none, so an id alone identifies nothing."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ _encode = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def digest(provider_id: str, tool: str, arguments: Any) -> str:
-    """Stands for a call within one turn. It is a digest because the arguments may hold what must not be stored."""
+    """Identifies a call within one turn. It is a digest because the arguments may hold what must not be stored."""
     return hashlib.sha256(_encode([provider_id, tool, arguments]).encode()).hexdigest()[:32]
 
 
@@ -30,7 +30,7 @@ class CallId(NamedTuple):
         return call_id(self.digest if nth == 1 else f"{self.digest}#{nth}", self.turn) or ""
 
     def reruns(self, nth: int, earlier: str) -> bool:
-        """True if the id `earlier` is this call's, from before its agent was started again from the beginning."""
+        """Tells whether the id `earlier` is this call's, from before its agent was started again from the beginning."""
         if self.turn is None:
             return False
         position = self.turn.partition(".")[0]

@@ -19,12 +19,12 @@ from amends.report.history import history
 from amends.report.model import Entry
 from amends.runtime.decisions import signed
 
-NO_SETTINGS = Settings(approval_ttl=0, auto_approve_cost=Decimal(0), lease=0)  # Only calls need any.
+NO_SETTINGS = Settings(approval_ttl=0, auto_approve_cost=Decimal(0), lease=0)  # Only calls need settings.
 _decode = msgspec.json.Decoder(list[ev.AnyEvent]).decode
 
 
 class Journal:
-    """`text` holds the events as JSON, with commas between. It has no salt, so equal events give equal bytes."""
+    """A run's events. `text` has them as JSON with commas between, and no salt, so equal events give equal bytes."""
 
     def __init__(self, run_id: str, text: bytes = b"") -> None:
         self.run_id, self.text = run_id, bytearray(text)
@@ -70,7 +70,7 @@ class Decision(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_
         return self.decision.strip().lower() == "undo" and not self.step
 
     def events(self, journal: Journal, now: float) -> list[ev.Event]:
-        """Returns the events that record it and what follows without a call, or raises `DecisionError`."""
+        """Returns the events that record the decision and what follows without a call, or raises `DecisionError`."""
         choose = signed(self._choose, self.by, self.note, self.revision)
         return journal.stage(now, lambda run: list(decide(run, choose)))
 

@@ -23,7 +23,7 @@ class Decorate:
     options: StepOptions
 
     def __call__(self, function: Callable[..., Any], injected: Collection[str] = ()) -> Callable[..., Any]:
-        """`injected` are names that the framework fills, which the function's annotations may not show."""
+        """Decorates `function`. `injected` names what the framework fills, which its annotations may not show."""
         options = StepOptions(**self.options)
         stated = names(f"tool {self.name!r}", "unrecorded", options.get("unrecorded", ()))
         options["unrecorded"] = [

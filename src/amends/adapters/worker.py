@@ -47,8 +47,8 @@ class Admission(msgspec.Struct, kw_only=True, omit_defaults=True):
     settings: Settings
     has_on_event: bool = False
     preconditions: list[ev.SpecTightened] = []  # Its definition has these, and the run as yet lacks them.
-    incompatibility: str | None = None  # It says why the worker cannot move the run.
-    blocked_from: float | None = None  # From this time the obstacle blocks the run. None means that nothing is due.
+    incompatibility: str | None = None  # It says why the worker cannot advance the run.
+    blocked_from: float | None = None  # From this time the incompatibility blocks the run. None means nothing is due.
 
 
 class Work(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -57,7 +57,7 @@ class Work(msgspec.Struct, kw_only=True, omit_defaults=True):
     request: Invoke
     start: ev.Started  # It comes without its steps and its input.
     rules: StepSpec | None = None  # The run has these for the request's step.
-    needs_memory: bool = False  # It needs a result that could not be stored.
+    needs_memory: bool = False  # It needs a result that could not be stored, which only one process has.
     room: int  # The reply's values may take this many bytes.
     size: int  # The run's journal had this many bytes when the work was handed out.
 
@@ -93,20 +93,20 @@ class View:
 
 
 class Worker:
+    """Makes the calls that a run's driver hands out, with this process's definitions."""
+
     def __init__(self, registry: Registry, settings: Settings, observers: Mapping[str, Callable[[Any], Any]]) -> None:
         self._registry, self._settings, self._observers = registry, settings, observers
         self._pool = Pool()
-        self._memories = BoundedCache[tuple[str, float], LocalValues](_MOST_REMEMBERED)
+        self._local_values = BoundedCache[tuple[str, float], LocalValues](_MOST_REMEMBERED)
 
     def admit(self, journal: Journal) -> Admission:
         registry, scheduler = self._registry, Scheduler(state := journal.state())
         admission = Admission(settings=self._settings, has_on_event="on_event" in self._observers)
         admission.incompatibility = run_incompatibility(registry, scheduler, time.time())
         if admission.incompatibility is None:
-            preconditions = tightening_events(
-                state, state.steps.values(), state.at, registry.saga_of(state), LocalValues()
-            )
-            admission.preconditions = cast("list[ev.SpecTightened]", preconditions)
+            events = tightening_events(state, state.steps.values(), state.at, registry.saga_of(state), LocalValues())
+            admission.preconditions = cast("list[ev.SpecTightened]", events)
         elif (due_at := due(scheduler)) is not None:
             admission.blocked_from = max(due_at, left_to_others_until(registry, scheduler, self._settings.lease))
         return admission
@@ -119,7 +119,9 @@ class Worker:
         if saga is None or not self._fits(saga, work):
             return Answer()
         return (
-            Answer(note="forgotten") if work.needs_memory and request.step not in self._memory(work).results else None
+            Answer(note="forgotten")
+            if work.needs_memory and request.step not in self._local_values_of(work).results
+            else None
         )
 
     def looks_at_run(self, run_id: str, work: Work) -> bool:
@@ -130,8 +132,8 @@ class Worker:
         return "report" in saga.tools[request.step].named_by_hooks | _tool(saga, request).named_by_hooks
 
     async def serve(self, run_id: str, work: Work, view: View, tell: Callable[[Answer], Awaitable[bool]]) -> Answer:
-        """Waits for an attempt however long it takes. One that is overdue is told until `tell` returns True."""
-        request, saga, local_values = work.request, self._saga(run_id, work), self._memory(work)
+        """Does a piece of work, however long it takes. An overdue attempt is reported until `tell` returns True."""
+        request, saga, local_values = work.request, self._saga(run_id, work), self._local_values_of(work)
         provide, context = self._registry.provide, work.start.context
         run = LiveRun(RunState(run_id, work.start), self._settings, time.time(), None, None)
         run.bindings = Bindings(run_id, saga, local_values, context, provide, self._observers, time.time)
@@ -151,8 +153,8 @@ class Worker:
             get_logger(run_id=run_id).warning(f"{request.hook} raised", error=type(reply.exception).__name__)
         answer = _within_room(replace(reply, live=None, exception=None), work, run.bindings)
         if local_values.results or local_values.errors:
-            self._memories.pop((work.start.nonce, work.start.at), None)
-            self._memories[work.start.nonce, work.start.at] = local_values
+            self._local_values.pop((work.start.nonce, work.start.at), None)
+            self._local_values[work.start.nonce, work.start.at] = local_values
         return answer
 
     async def _call(self, run: LiveRun, invocation: Invocation) -> Reply:
@@ -164,9 +166,9 @@ class Worker:
     def _saga(self, run_id: str, work: Work) -> Saga | None:
         return self._registry.saga_of(RunState(run_id, work.start))
 
-    def _memory(self, work: Work) -> LocalValues:
-        """The time of its start tells a run from a forgotten one that had the same id and nonce."""
-        return self._memories.get((work.start.nonce, work.start.at)) or LocalValues(salt=work.start.nonce)
+    def _local_values_of(self, work: Work) -> LocalValues:
+        """Returns a run's local values. Its start time tells it from a forgotten run with the same id and nonce."""
+        return self._local_values.get((work.start.nonce, work.start.at)) or LocalValues(salt=work.start.nonce)
 
     def _fits(self, saga: Saga, work: Work) -> bool:
         request, recorded, today = work.request, work.rules, saga.rules.get(work.request.step)

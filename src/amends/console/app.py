@@ -15,7 +15,7 @@ from amends.console.pages import Pages, problem
 
 
 def console(orchestrator: Orchestrator, *, login: Login | None = None, hosts: Collection[str] = LOOPBACK) -> Starlette:
-    """The console, to mount in your own application.
+    """Returns the console, to mount in your own application.
 
     `login(request)`, sync or async, is asked about every request. It returns the name under which that person's
     decisions are recorded, None to refuse them, or a response such as a redirect to your sign-in page.

@@ -16,7 +16,7 @@ Login = Callable[[Request], str | Response | Awaitable[str | Response | None] | 
 
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _COOKIE = "amends_csrf"
-_LARGEST_FORM = 4 * 2**20  # room for the largest result that can be stored, percent-encoded
+_LARGEST_FORM = 4 * 2**20  # It has room for the largest result that can be stored, percent-encoded.
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
@@ -29,7 +29,7 @@ _HEADERS = {
 
 
 class Guard:
-    """Middleware. A request that passes has `amends.by` and `amends.csrf` in its scope."""
+    """Middleware that checks each request. One that passes has `amends.by` and `amends.csrf` in its ASGI scope."""
 
     def __init__(self, app: ASGIApp, login: Login, hosts: Collection[str]) -> None:
         self._app, self._login, self._hosts = app, login, {_host_name(host) for host in hosts}
@@ -63,7 +63,7 @@ class Guard:
         try:
             answer: object = await run_in_threadpool(self._login, request)
             by = await answer if inspect.isawaitable(answer) else answer
-        except HTTPException as error:  # how a FastAPI application says no
+        except HTTPException as error:  # This is how a FastAPI application refuses a request.
             return PlainTextResponse(str(error.detail), error.status_code, error.headers)
         if isinstance(by, Response) or (isinstance(by, str) and by.strip()):
             return by
@@ -73,14 +73,14 @@ class Guard:
 
 
 def keep_csrf_token(request: Request, response: Response) -> None:
-    """With no path, the cookie belongs to wherever the browser sees the console mounted."""
+    """Sets the CSRF cookie. It has no path, so it belongs to wherever the browser sees the console mounted."""
     if not request.cookies.get(_COOKIE):
         secure = request.scope.get("scheme") == "https"
         response.set_cookie(_COOKIE, request.scope["amends.csrf"], path=None, secure=secure, httponly=True)
 
 
 async def checked_form(request: Request) -> dict[str, str]:
-    """The fields of a form, if it came from a page that this browser was given."""
+    """Returns the fields of a form, if it came from a page that this browser was given."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -97,7 +97,7 @@ def is_token(given: str, token: str) -> bool:
 
 
 def _is_same_origin(request: Request) -> bool:
-    """Browsers send Sec-Fetch-Site only to HTTPS and loopback. Unlike Origin, it holds behind any proxy."""
+    """Checks a request's origin. Sec-Fetch-Site holds behind any proxy, but is sent only to HTTPS and loopback."""
     headers = request.headers
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] == "same-origin"

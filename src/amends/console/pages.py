@@ -69,7 +69,7 @@ class Pages:
         except RunNotFound:
             if run_id == run_id.strip():
                 raise
-            return RedirectResponse(link("run", id=run_id.strip()), 303)  # it was pasted with a space
+            return RedirectResponse(link("run", id=run_id.strip()), 303)  # The id was pasted with a space.
 
     async def decide(self, request: Request) -> Response:
         return await run_in_threadpool(self._decide, request, await checked_form(request))
@@ -86,7 +86,7 @@ class Pages:
         return RedirectResponse(link("run", id=report.run_id, **done), 303)
 
     def _record(self, query: Mapping[str, str], form: Mapping[str, str], by: str) -> Report:
-        """An approval's id names one exact call; any other decision holds only for the revision that was shown."""
+        """Records a decision. An approval's id names one exact call; any other holds only for the revision shown."""
         orchestrator, decision = self._orchestrator, form.get("decision", "")
         note = form.get("note", "").replace("\r\n", "\n").strip()
         if decision in ("approve", "reject"):
@@ -100,7 +100,7 @@ class Pages:
 
     def _run_page(self, request: Request, run_id: str, code: int = 200, **refused: Any) -> Response:
         report = self._orchestrator.report(run_id)
-        history = self._orchestrator.history(run_id)[: report.revision]  # the run may have moved between the two reads
+        history = self._orchestrator.history(run_id)[: report.revision]  # The run may change between the two reads.
         calls = dict.fromkeys((entry.step, entry.kind) for entry in history if entry.type == "intent")
         return render(
             request,
@@ -117,7 +117,7 @@ class Pages:
         )
 
     def _recorded(self, query: Mapping[str, str]) -> Entry | None:
-        """The decision to confirm. Its words come from the ledger, so that no link can make one up."""
+        """Returns the decision to confirm. Its words come from the ledger, so that no link can make one up."""
         if "recorded" not in query:
             return None
         history = self._orchestrator.history(query["recorded"])[: _revision(query)]

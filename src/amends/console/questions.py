@@ -1,4 +1,4 @@
-"""What a run asks of a person, in the console's words. Which decisions fit is the report's to say."""
+"""What a run asks of a person, in the console's words. The report says which decisions are allowed."""
 
 import hashlib
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class Question:
 
     @cached_property
     def id(self) -> str:
-        """Changes with what is asked, so that an open page never swaps one question for another in place."""
+        """An id that changes with the question, so that an open page never swaps one question for another in place."""
         shown = [self.report.run_id, self.todo.model_dump_json(), self.step and self.step.model_dump_json()]
         return f"q{hashlib.sha256(repr(shown).encode()).hexdigest()[:16]}"
 
@@ -81,7 +81,7 @@ class Question:
 
     @property
     def takes_result(self) -> bool:
-        """Also for a compensation that may be stuck for want of its step's result."""
+        """Whether to ask for a result: for "happened", or for a compensation that may be stuck for want of one."""
         lacks_result = self.todo.reason == "compensation" and self.step is not None and self.step.result is None
         return "happened" in self.todo.commands or lacks_result
 
@@ -121,7 +121,7 @@ _RUNS_READ = 50
 
 
 def read_tray(orchestrator: Orchestrator, tray: Tray, before: str | None) -> tuple[list[list[Question]], str | None]:
-    """The questions of a few runs, newest first, and the run to go on from if some were not read."""
+    """Returns the questions of a few runs, newest first, and the run to go on from if some were not read."""
     asking: list[list[Question]] = []
     for _ in range(_RUNS_READ // _RUNS_SHOWN):
         reports = orchestrator.runs(status=tray.statuses, asking=tray.approvals, limit=_RUNS_SHOWN + 1, before=before)

@@ -16,13 +16,13 @@ from amends.console.questions import is_question, undoing
 
 
 def link(page: str, **query: object) -> str:
-    """Ids go in the query, because one may hold slashes and dots, which a browser would read as a path."""
+    """Builds a relative link. Ids go in the query, because a browser would read their slashes and dots as a path."""
     given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
     return f"{page}?{given}" if given else page
 
 
 def _visible(value: object) -> object:
-    """A right-to-left override, say, could make an account number read as another."""
+    """Spells out invisible characters. A right-to-left override, say, could make an account number read as another."""
     if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
         return "\n".join(map(printable, value.replace("\r\n", "\n").split("\n")))
     return value

@@ -22,7 +22,7 @@ _NO_TOKEN = "Open the whole address that `amends console` printed. It is a new o
 
 def serve(orchestrator: Orchestrator, *, by: str, port: int, announce: Callable[[str], object]) -> None:
     """Serves until interrupted. `announce` gets the address once it takes connections."""
-    # In the path rather than a cookie, which a browser would also hand to any other user's server on this host.
+    # The token is in the path, because a browser would also hand a cookie to any other user's server on this host.
     token = secrets.token_urlsafe(24)
     refusal = PlainTextResponse(_NO_TOKEN, 403)
 

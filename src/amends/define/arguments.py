@@ -32,12 +32,12 @@ def kind_of(entry: Any) -> str:
 
 
 def without_defaults(fingerprint: str) -> str:
-    """The part of a fingerprint that stays the same when a deploy changes a default."""
+    """Returns the part of a fingerprint that stays the same when a deploy changes a default."""
     return fingerprint.partition(_DEFAULTS_BEGIN)[0]
 
 
 def digest_defaults(parameters: Mapping[str, Any]) -> dict[str, str]:
-    """Taken when a tool is defined, before any call can change a mutable default."""
+    """Digests each parameter's default. It is called when a tool is defined, before a call can change a mutable one."""
     return {name: digest(spell(default)) for name, default in parameters.items() if default is not REQUIRED}
 
 
@@ -61,7 +61,7 @@ class ToolParameters(Protocol):
 
 
 class Arguments:
-    """The arguments of one tool's calls in one run. `salt` is the run's nonce, so no digest is of use elsewhere."""
+    """Stores and compares one tool's arguments in one run. `salt` is the run's nonce, so its digests fit no other."""
 
     __slots__ = ("salt", "tool")
 
@@ -96,11 +96,12 @@ class Arguments:
                         raise InvalidInput(
                             f"{tool.where} was not called: its argument {name!r} is refused: {error}"
                         ) from None
-                    stored[name] = self._default_entry(name)  # such as a sentinel, which the function still has
+                    # It is the default itself, such as a sentinel, which the function still has.
+                    stored[name] = self._default_entry(name)
         return stored, unrecorded
 
     def fingerprint(self, stored: Mapping[str, Any]) -> str:
-        """Equal for equal calls under one signature, in any process, whether or not they spell out a default."""
+        """Returns text that equal calls under one signature share, in any process, with or without spelled defaults."""
         tool, passed, defaults = self.tool, {}, {}
         for name, entry in stored.items():
             if name in tool.default_digests and self.is_default(name, entry):
@@ -113,7 +114,7 @@ class Arguments:
         return f"{fingerprint}{_DEFAULTS_BEGIN}{digest(defaults)[:16]}" if defaults else fingerprint
 
     def required_parts(self, stored: Mapping[str, Any], format: int) -> list[str]:
-        """A digest that equal calls share, whichever defaults each was made under, and any other that twins share."""
+        """Returns a digest that equal calls share, whatever their defaults were, and any other that twins share."""
         tool = self.tool
         required = tool.parameters.keys() - tool.default_digests.keys() - tool.unrecorded
         clear = {name: stored[name] for name in required if name in stored and not is_withheld(stored[name])}
@@ -121,7 +122,7 @@ class Arguments:
         return [digest({name: self._comparable(name, form[name], format) for name in form}) for form in forms]
 
     def as_today(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        """Earlier arguments as today's classes store them, so that a field which a deploy added has its default."""
+        """Returns earlier arguments as today's classes store them, so that a newly added field has its default."""
         stored = dict(earlier)
         for name, entry in earlier.items():
             if type(entry) in (dict, list) and not is_withheld(entry):
@@ -131,11 +132,11 @@ class Arguments:
         return stored
 
     def are_equal(self, earlier: Mapping[str, Any], today: Mapping[str, Any], format: int) -> bool:
-        """Whether a call repeats one that was stored in that format, perhaps under another signature."""
+        """Tells whether a call repeats one that was stored in that format, perhaps under another signature."""
         return not any(self._differences(self.as_today(earlier), today, format))
 
     def twin_differences(self, earlier: Mapping[str, Any], today: Mapping[str, Any], format: int) -> list[str]:
-        """The arguments in which two calls differ, if only by unrecorded values or by which of their fields are set."""
+        """Names the arguments in which two calls differ, if only by unrecorded values or by which fields are set."""
         earlier = self.as_today(earlier)
         names = sorted(self._differences(earlier, today, format))
         clear = {name for name in names if "secret" not in (kind_of(earlier.get(name)), kind_of(today.get(name)))}
@@ -146,11 +147,11 @@ class Arguments:
     def _differences(self, earlier: Mapping[str, Any], today: Mapping[str, Any], format: int) -> Iterator[str]:
         for name in earlier.keys() | today.keys():
             kinds = {kind_of(each[name]) for each in (earlier, today) if name in each}
-            if kinds == {"default"} or "object" in kinds:  # neither is part of a call's identity
+            if kinds == {"default"} or "object" in kinds:  # Neither is part of a call's identity.
                 continue
             if name not in today:
                 equal = False
-            elif name not in earlier:  # a new parameter, or a secret, of which format 1 kept no trace
+            elif name not in earlier:  # It is a new parameter, or a secret, of which format 1 kept no trace.
                 equal = self.is_default(name, today[name]) or (format == 1 and kinds == {"secret"})
             elif kinds == {"value"}:
                 equal = self._comparable(name, earlier[name], format) == self._comparable(name, today[name], format)
@@ -162,7 +163,7 @@ class Arguments:
                 yield name
 
     def is_default(self, name: str, entry: Any, format: int = 2) -> bool:
-        """Whether an entry stands for the value that is the parameter's default today."""
+        """Tells whether an entry stands for the value that is the parameter's default today."""
         if name not in self.tool.default_digests:
             return False
         if is_withheld(entry):
@@ -174,17 +175,17 @@ class Arguments:
         return bool(self._comparable(name, entry, format) == self._comparable(name, default, format))
 
     def comparable(self, name: str, entry: Any) -> Any:
-        """The same for equal arguments, whether or not they spell out a default."""
+        """Returns a form that equal arguments share, whether or not they spell out a default."""
         if self.is_default(name, entry):
             return self._default_entry(name)
         return entry if is_withheld(entry) else self.tool.codec(name).comparable(entry)
 
     def is_opaque(self, name: str, entry: Any) -> bool:
-        """Whether an entry stands for a default that has no value to compare, such as a sentinel."""
+        """Tells whether an entry stands for a default that has no value to compare, such as a sentinel."""
         return self._digest(name, entry) == digest(self.salt, _OPAQUE)
 
     def is_secret(self, name: str, entry: Any, value: Any) -> bool:
-        """Whether that is the value which a `secret` entry stands for."""
+        """Tells whether `value` is the one that a `secret` entry stands for."""
         return bool(self._unrecorded_entry(name, value) == entry)
 
     def _default(self, name: str) -> str:
@@ -194,7 +195,7 @@ class Arguments:
         return withheld(f"default:{self._default(name)}")
 
     def _unrecorded_entry(self, name: str, value: Any) -> Any:
-        """A framework's own state differs when a call is resumed, and a client changes with use, so neither counts."""
+        """Returns an unrecorded value's entry. A framework's state and a client change, so neither is digested."""
         if name in self.tool.injected:
             counted = OPAQUE
         elif value is None or isinstance(value, (*SCALARS, BaseModel, tuple)):
@@ -217,7 +218,7 @@ class Arguments:
     def _comparable(self, name: str, entry: Any, format: int) -> Any:
         try:
             return self.tool.codec(name).comparable(entry, format=format)
-        except Unstorable:  # it does not fit today's type
+        except Unstorable:  # It does not fit today's type.
             return entry
 
 

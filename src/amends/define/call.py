@@ -57,7 +57,7 @@ class Call:
         )
 
     def delay(self, key: str, tries: int, elapsed: float, error: BaseException | None) -> float | None:
-        """The wait after that many tries, or None if there is to be no other."""
+        """Returns the wait after that many tries, or None if there is to be no other try."""
         if isinstance(self.retry, int):
             return backoff(key, tries, self.retry)
         from tenacity import RetryCallState

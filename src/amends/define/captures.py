@@ -20,25 +20,26 @@ from amends.values.digests import SCALARS, digest, spell
 
 _DEEPEST_OBJECT = 3
 _DEEPEST_FUNCTION = 8
-_LARGEST_DICT = 64  # a larger one is a store or a cache, not a record
+_LARGEST_DICT = 64  # A larger dict is a store or a cache, not a record.
 _CLIENTS_OWN_HEADERS = ("user-agent", "accept", "accept-encoding", "connection")  # They change with its version.
 _PROCESS = os.urandom(8).hex()
-_first_seen: dict[int, tuple[object, list[str]]] = {}  # what described each live object before calls changed it
+# It has what described each live object before any call changed it.
+_first_seen: dict[int, tuple[object, list[str]]] = {}
 
 
 class Captures:
-    """What some functions hold, from the traits that outlast a deploy to those that only this process knows."""
+    """The data that some functions capture, from what outlasts a deploy to what only this process knows."""
 
     def __init__(self) -> None:
-        self.values: set[str] = set()  # text, ids and whole numbers, such as name a customer or a region
-        self.details: set[str] = set()  # the functions' names, switches, and what the hooks capture
+        self.values: set[str] = set()  # Text, ids and whole numbers, which may name a customer or a region.
+        self.details: set[str] = set()  # The functions' names, any switches, and what the hooks capture.
         self.bodies: list[CodeType] = []
-        self.objects: list[tuple[str, object]] = []  # each constant by value, and each other object by identity
-        self.complete = True  # false if a closure's variable had no value yet
+        self.objects: list[tuple[str, object]] = []  # It has each constant by value, and any other object by identity.
+        self.complete = True  # It is false if a closure's variable had no value yet.
 
     @classmethod
     def of(cls, acting: Iterable[object], hooks: Iterable[object] = ()) -> "Captures":
-        """A deploy may add a hook, so only the functions that act contribute `values`."""
+        """Reads what the functions capture. Hooks contribute no `values`, because a deploy may add a hook."""
         captures = cls()
         for functions, into in ((acting, captures.values), (hooks, captures.details)):
             for fn in functions:
@@ -65,7 +66,7 @@ class Captures:
         return next((ours for ours, theirs in pairs if ours != theirs), None)
 
     def made(self, code: str | None, salt: str) -> bool:
-        """Whether these functions may serve a run that recorded that code."""
+        """Tells whether these functions may serve a run that recorded that code."""
         return not code or code.partition(" ")[0] in self._codes(salt)
 
     def _codes(self, salt: str) -> Iterator[str]:
@@ -130,7 +131,7 @@ def marks(values: Iterable[str], salt: str) -> str:
 
 
 def contradict(one: str, other: str) -> bool:
-    """Whether two `marks` differ under a name that both have. A store that gained a key is still the same store."""
+    """Tells whether two `marks` differ under a name that both have. A store that gained a key is the same store."""
     ours, theirs = (dict(mark.split(":") for mark in each.split()) for each in (one, other))
     return any(theirs.get(name, held) != held for name, held in ours.items())
 
@@ -149,13 +150,13 @@ def _described_once(value: object) -> list[str]:
     if seen := _first_seen.get(key):
         return seen[1]
     lines = list(_describe("", value, _DEEPEST_OBJECT))
-    with suppress(TypeError):  # a dict or a list cannot be watched
+    with suppress(TypeError):  # A dict or a list has no weak references.
         _first_seen[key] = weakref.ref(value, partial(_first_seen.pop, key)), lines
     return lines
 
 
 def _describe(label: str, value: Any, depth: int) -> Iterator[str]:
-    """The values that say whose an object is. Lists and counters are left out, since they change as it is used."""
+    """Yields the values that say whose an object is. Lists and counters are left out, since they change with use."""
     kind = type(value)
     if issubclass(kind, SCALARS):
         if kind not in (bool, float):
@@ -182,13 +183,13 @@ def _describe(label: str, value: Any, depth: int) -> Iterator[str]:
 
 
 def _is_machinery(kind: type) -> bool:
-    """Locks, sockets, loggers and orchestrators differ between processes, and belong to no customer."""
+    """Tells whether a class is one like a lock or a socket, which differs by process and belongs to no customer."""
     package = str(kind.__module__).partition(".")[0]
     return package == "amends" or package in sys.stdlib_module_names
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    """Reads past `__getattr__`, so that no lazy object or proxy is set off."""
+    """Reads an object's attributes past `__getattr__`, so that no lazy object or proxy is set off."""
     found: dict[str, Any] = {}
     with suppress(Exception):
         found |= object.__getattribute__(value, "__dict__")

@@ -1,4 +1,4 @@
-"""Whether today's definition can serve what a run recorded under an earlier one."""
+"""Checking that today's definition can serve what a run recorded under an earlier one."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -23,7 +23,7 @@ def outline(tool: Tool) -> tuple[object, ...]:
 
 
 def rules_incompatibility(recorded: StepSpec, declared: StepSpec) -> str | None:
-    """Why a run recorded under one set of rules cannot go on with today's definition."""
+    """Says why a step that was recorded under one spec cannot go on under today's."""
     if (recorded.compensation is None, recorded.pivot) != (declared.compensation is None, declared.pivot):
         return f"it was {recorded.compensability}{' and a pivot' if recorded.pivot else ''}, and that has changed"
     for then, now in ((recorded.action, declared.action), (recorded.compensation, declared.compensation)):
@@ -38,7 +38,7 @@ def rules_incompatibility(recorded: StepSpec, declared: StepSpec) -> str | None:
 
 
 def arguments_incompatibility(tool: Tool, stored: Mapping[str, Any] | None) -> str | None:
-    """Why arguments that were stored earlier cannot fill today's parameters."""
+    """Says why arguments that were stored earlier cannot fill today's parameters."""
     if stored is None or tool.action.function.takes_any_keyword:
         return None
     required = {name for name, default in tool.parameters.items() if default is REQUIRED} - tool.unrecorded
@@ -55,7 +55,7 @@ def step_incompatibility(step: Step, tool: Tool, rules: StepSpec) -> str | None:
 
 
 def saga_incompatibility(state: RunState, saga: Saga | None, provided: Collection[str]) -> str | None:
-    """Why that definition cannot move that run."""
+    """Says why a saga cannot advance that run."""
     what = f"saga {state.start.saga!r} version {state.start.version}"
     if saga is None:
         return f"{what} is not registered here. Add it to Orchestrator(sagas=[...]), and recover again."
@@ -76,7 +76,7 @@ def saga_incompatibility(state: RunState, saga: Saga | None, provided: Collectio
 def specs_to_tighten(
     state: RunState, now: float, saga: Saga | None, tools: Mapping[str, Tool], among: Iterable[Step] | None = None
 ) -> list[ev.Event]:
-    """The events that put a run, or some of its steps, under the gates of today's definitions, where those fit."""
+    """Returns the events that give a run, or some steps, the preconditions of today's definitions, where those fit."""
     events: list[ev.Event] = []
     for step in state.steps.values() if among is None else among:
         name, tool = step.name, tools.get(step.declared.tool)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class CallHandler(Protocol):
+    """Takes the calls of decorated tools. It is an open scope, a running step, or something that stands for one."""
+
     def call(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     async def acall(self, tool: "Tool", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
@@ -26,11 +28,11 @@ class CallSite(NamedTuple):
 
     id: str | None = None
     proposal: bool = False
-    reruns: Callable[[str], bool] | None = None  # whether an id from an earlier entry stands for this same call
-    on_replay: Callable[[str], object] | None = None  # is given the step's name, if the step had already succeeded
+    reruns: Callable[[str], bool] | None = None  # It tells whether an id from an earlier entry means this same call.
+    on_replay: Callable[[str], object] | None = None  # It gets the step's name, if the step had already succeeded.
 
 
-call_handler = GeneratorAwareVar[CallHandler]("amends.place")
+call_handler = GeneratorAwareVar[CallHandler]("amends.call_handler")
 call_site: ContextVar[CallSite | None] = ContextVar("amends.call_site", default=None)
 
 
@@ -64,7 +66,7 @@ class Current:
         self.run_id, self.step, self.key, self.attempt, self.forced = run_id, step, key, attempt, forced
         self._deadline, self._context, self._wrapped = deadline, context, wrapped
         self._read_errors: tuple[Exception, ...] = ()
-        self._in_step = False  # true while a step's action or hook is running, when no other run may begin
+        self._in_step = False  # It is true while a step's action or hook is running, when no other run may begin.
 
     @property
     def deadline(self) -> datetime | None:
@@ -104,13 +106,13 @@ class Current:
 
 
 def came_from_a_read(error: BaseException) -> bool:
-    """Whether a read-only tool inside the running step raised this, which says nothing of the step's own effect."""
+    """Tells whether a read-only tool inside the running step raised this, which says nothing of the step's effect."""
     here = call_handler.get()
     return isinstance(here, Current) and any(each is error for each in here._read_errors)
 
 
 def current() -> Current:
-    """The call that this action or hook is part of."""
+    """Returns the call that this action or hook is part of."""
     here = call_handler.get()
     if not isinstance(here, Current):
         raise NoActiveRun("current() works only inside an action or a hook; in a unit test, use amends.testing.bare()")

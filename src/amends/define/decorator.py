@@ -1,4 +1,4 @@
-"""`@compensable`."""
+"""The decorator `@compensable`, which makes a function a tool."""
 
 import asyncio
 from collections.abc import Callable

@@ -8,15 +8,15 @@ _ENTERS = ("__enter__", "__aenter__")
 _ENTERS_ON_A_STACK = ("enter_context", "enter_async_context")
 # These packages run a generator as a context manager, as `contextlib` does, but from a function of another name.
 _RUN_FIXTURES = ("_pytest", "pytest_asyncio", "behave", "dishka", "litestar")
-_AFTER_AWAIT = 3  # the low bits of the argument of RESUME, as the `dis` module documents them
+_AFTER_AWAIT = 3  # These are the low bits of the argument of RESUME, as the `dis` module documents them.
 
 
 def holding_generator(frame: FrameType | None) -> FrameType | None:
-    """Return the generator that holds a scope which `frame` is entering, or None if ordinary code holds it.
+    """Returns the generator that holds a scope which `frame` is entering, or None if ordinary code holds it.
 
     A generator that serves as a context manager or a fixture does not count, since its `yield` is the scope's body.
     """
-    outlives_caller = False  # an exit stack may belong to any caller further up
+    outlives_caller = False  # An exit stack may belong to any caller further up.
     while frame is not None:
         code, caller = frame.f_code, frame.f_back
         if _is_generator(frame):
@@ -33,22 +33,22 @@ def holding_generator(frame: FrameType | None) -> FrameType | None:
         elif not (outlives_caller or code.co_name in _ENTERS):
             return None
         if code.co_flags & CO_COROUTINE and caller and not caller.f_code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
-            return None  # the task begins here, and the frames above are its event loop's
+            return None  # The task begins here, and the frames above are its event loop's.
         frame = caller
     return None
 
 
 def is_advancing(generator: FrameType) -> bool:
-    """Say whether a generator is running or awaiting, as opposed to resting at a `yield`."""
+    """Tells whether a generator is running or awaiting, as opposed to resting at a `yield`."""
     if generator.f_back is not None:
         return True
     code, at = generator.f_code.co_code, generator.f_lasti
-    at += 0 if code[at] == opmap["RESUME"] else 2  # by version, a suspended frame points at RESUME or just before it
+    at += 0 if code[at] == opmap["RESUME"] else 2  # By version, a suspended frame is at RESUME or just before it.
     return code[at : at + 1] == bytes([opmap["RESUME"]]) and code[at + 1] & 3 == _AFTER_AWAIT
 
 
 def is_unstarted(generator: object) -> bool:
-    """Say whether none of a generator's body has run. `inspect` cannot tell for an async one before Python 3.12."""
+    """Tells whether none of a generator's body has run. `inspect` cannot tell for an async one before Python 3.12."""
     frame = getattr(generator, "gi_frame", None) or getattr(generator, "ag_frame", None)
     return frame is not None and opmap["RESUME"] not in frame.f_code.co_code[: frame.f_lasti : 2]
 

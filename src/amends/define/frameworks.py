@@ -1,13 +1,13 @@
-"""Other libraries' classes that mean something to us, known by name so that none is imported."""
+"""The agent frameworks' pauses, contexts and tool classes, known by name so that no framework is imported."""
 
 from functools import lru_cache
 from typing import Any, get_args, get_origin
 
 from amends.errors import Paused
 
-# (top-level package, class name)
+# Each class is given as its top-level package and its name.
 _PAUSES = {("langgraph", "GraphBubbleUp"), ("pydantic_ai", "ApprovalRequired"), ("pydantic_ai", "CallDeferred")}
-_HANDOFFS = {("langgraph", "ParentCommand")}  # it travels like a pause, but the call is never made again
+_HANDOFFS = {("langgraph", "ParentCommand")}  # It travels like a pause, but the call is never made again.
 _CONTEXTS = {
     ("agents", "RunContextWrapper"),
     ("langchain_core", "BaseCallbackManager"),
@@ -18,7 +18,7 @@ _CONTEXTS = {
     ("mcp", "Context"),
     ("pydantic_ai", "RunContext"),
 }
-# Where each framework's tool object keeps its function.
+# These are the attributes in which each framework's tool object keeps its function.
 _TOOLS = {
     ("agents", "FunctionTool"): ("__wrapped__",),
     ("langchain_core", "BaseTool"): ("func", "coroutine", "_run", "_arun"),
@@ -27,7 +27,7 @@ _TOOLS = {
 
 
 def is_a(value: object, packages: str, names: str) -> bool:
-    """`isinstance` for classes that may not be installed. Both arguments are lists with spaces between the items."""
+    """Acts as `isinstance` for classes that may not be installed. `packages` and `names` are separated by spaces."""
     cls: type = type(value)
     return _derives_from(cls, packages, names)
 
@@ -52,18 +52,18 @@ def is_pause(error: BaseException) -> bool:
 
 
 def function_of(tool: Any) -> Any:
-    """The decorated function inside a framework's tool object. Anything else is returned as it is."""
+    """Returns the decorated function inside a framework's tool object. Anything else is returned as it is."""
     return functions_of(tool)[0]
 
 
 def functions_of(tool: Any) -> list[Any]:
-    """Returns every such function, since one tool object may hold a sync and an async form."""
+    """Returns every decorated function inside a tool object, since one may hold a sync and an async form."""
     names = (name for kind, names in _TOOLS.items() if _is_one_of(type(tool), {kind}) for name in names)
     return [fn for name in names if hasattr(fn := getattr(tool, name, None), "__amends__")] or [tool]
 
 
 def is_context(annotation: Any) -> bool:
-    """True of a parameter that a framework fills with its own state, which is never stored."""
+    """Tells whether a framework fills a parameter of this type with its own state, which is never stored."""
     kind = get_origin(annotation) or annotation
     return _is_one_of(kind if isinstance(kind, type) else type(kind), _CONTEXTS) or any(
         map(is_context, get_args(annotation))

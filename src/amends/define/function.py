@@ -26,7 +26,7 @@ def is_async(fn: object) -> bool:
 
 
 def signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """Return a function's signature, even if an annotation names something that is not defined yet."""
+    """Returns a function's signature, even if an annotation names something that is not defined yet."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
@@ -35,7 +35,7 @@ def signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect
 
 
 class Function:
-    returned_awaitable = False  # a call has shown that this plain function stands for an async one
+    returned_awaitable = False  # It is set once a call shows that this plain function stands for an async one.
 
     def __init__(self, fn: Callable[..., Any], where: str) -> None:
         if not callable(fn):
@@ -73,7 +73,7 @@ class Function:
             raise Unresolved(f"{self.where}: cannot resolve the annotation of {name!r} ({error}); {fix}") from None
 
     def codec(self, name: str) -> Codec | None:
-        """None if the annotation cannot be stored."""
+        """Returns the codec for a parameter or for "return", or None if its type cannot be stored."""
         if name not in self._codecs:
             try:
                 self._codecs[name] = codec_for(self.annotation(name))
@@ -84,7 +84,7 @@ class Function:
         return self._codecs[name]
 
     def codec_or(self, name: str, other: Codec) -> Codec:
-        """The parameter's own type if it states one that can be stored, else that of the value's source."""
+        """Returns the parameter's own codec if it states a type that can be stored, and else `other`."""
         try:
             own = self.codec(name)
         except Unresolved:
@@ -92,7 +92,7 @@ class Function:
         return other if own is None or own.annotation in (Any, object) else own
 
     def hidden_pins(self) -> dict[str, Any]:
-        """The values that a partial pins by position or for `**kwargs`, which its signature does not show."""
+        """Returns the values that a partial pins by position or for `**kwargs`, which its signature does not show."""
         pins = {name: value for name, value in self.pinned.items() if name not in self.parameters}
         fn: Any = self.fn
         while isinstance(fn := inspect.unwrap(fn, stop=lambda each: isinstance(each, partial)), partial):
@@ -115,20 +115,20 @@ class Function:
 
 
 def _default(parameter: inspect.Parameter) -> Any:
-    """Under `validate_call`, a pydantic `Field` stands for its own default."""
+    """Returns a parameter's default. Under `validate_call`, a pydantic `Field` stands for its own default."""
     default = parameter.default
     is_field = type(default) is FieldInfo and not default.is_required() and default.default_factory is None
     return default.default if is_field else default
 
 
 def _pinned(fn: Callable[..., Any]) -> dict[str, Any]:
-    """The keywords that a partial fixes. They look like defaults in its signature, but are never filled by name."""
+    """Returns the keywords that a partial fixes. Its signature shows them as defaults, but no name fills them."""
     fn = inspect.unwrap(fn, stop=lambda each: isinstance(each, partial))
     return {**_pinned(fn.func), **fn.keywords} if isinstance(fn, partial) else {}
 
 
 def _classes_in_scope() -> dict[str, Any]:
-    """Classes local to the code that is declaring a step, which its string annotations may name."""
+    """Returns the classes local to the code that is declaring a step, which its string annotations may name."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("amends.define"):
         frame = frame.f_back

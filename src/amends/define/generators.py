@@ -25,15 +25,15 @@ T = TypeVar("T")
 @dataclass(slots=True, eq=False)
 class _Entry(Generic[T]):
     value: T | None
-    set_in: "_Entry[T] | None" = None  # the generator's scope whose code set this entry
-    outer: "_Entry[T] | None" = None  # the entry that this one hides, if a thread could mean either of them
+    set_in: "_Entry[T] | None" = None  # This is the scope of the generator whose code set this entry.
+    outer: "_Entry[T] | None" = None  # This is the entry that this one hides, if a thread could mean either.
     thread: int = 0
-    generator: FrameType | None = None  # the generator that holds this scope, while it is open
-    leaks: bool = False  # a generator set it, so the generator's consumer sees it too
+    generator: FrameType | None = None  # This generator holds the scope, while it is open.
+    leaks: bool = False  # A generator set it, so the generator's consumer sees it too.
 
 
 class GeneratorAwareVar(Generic[T]):
-    """It has the methods of a `ContextVar`, and reads the stack only while some generator holds a scope."""
+    """Has the methods of a `ContextVar`, and reads the stack only while some generator holds a scope."""
 
     def __init__(self, name: str) -> None:
         self._var: ContextVar[_Entry[T] | None] = ContextVar(name, default=None)
@@ -53,11 +53,11 @@ class GeneratorAwareVar(Generic[T]):
     def reset(self, token: Token[Any]) -> None:
         try:  # noqa: SIM105 - `suppress` costs three calls, and this runs for every call of a user's function
             self._var.reset(token)
-        except ValueError:  # a fixture or a dropped coroutine may end in another context than it began in
+        except ValueError:  # A fixture or a dropped coroutine may end in another context than it began in.
             pass
 
     def enter(self, scope: T, generator: FrameType | None) -> Callable[[], None]:
-        """Make `scope` the value, for `generator` alone if one holds it. Return the function that ends this."""
+        """Makes `scope` the value, for `generator` alone if one holds it. Returns the function that ends this."""
         outer, held = _without_ended(self._var.get()), self._nearest_held() if self._held else None
         entry = _Entry(scope, held, outer, threading.get_ident(), generator, leaks=generator is not None)
         if generator is None:
@@ -80,7 +80,7 @@ class GeneratorAwareVar(Generic[T]):
         return leave
 
     def run(self, value: T, work: Callable[[], Any]) -> Any:
-        """Call `work` with the variable set. A coroutine or generator that it returns has it set whenever it runs."""
+        """Calls `work` with the variable set. A coroutine or generator that it returns has it set whenever it runs."""
         token = self.set(value)
         try:
             result = work()
@@ -136,10 +136,10 @@ class GeneratorAwareVar(Generic[T]):
 
     @contextmanager
     def _pinned(self, options: dict[str, Any]) -> Iterator[None]:
-        """Give the task that is being created with these options its creator's value, wherever that came from."""
+        """Gives the task that is being created with these options its creator's value, wherever that came from."""
         value, context = self.get(), options.get("context")
         if context is not None and context.get(self._var) is self._var.get():
-            with suppress(RuntimeError):  # the context is the running one, which the task is to share as it is
+            with suppress(RuntimeError):  # The context is the running one, which the task is to share as it is.
                 context.run(self.set, value)
         token = self.set(value)
         try:
@@ -155,12 +155,12 @@ def _without_ended(entry: _Entry[T] | None) -> _Entry[T] | None:
 
 
 def _inherited(top: _Entry[T]) -> T | None:
-    """Return the value for code whose context has a generator's scope in it, and whose stack has no such generator."""
+    """Returns the value for code whose context has a generator's scope, and whose stack has no such generator."""
     entries = [top]
     while outer := entries[-1].outer:
         entries.append(outer)
     in_callback = asyncio._get_running_loop() is not None and asyncio.current_task() is None
-    if top.thread == threading.get_ident() and not in_callback:  # this is the consumer
+    if top.thread == threading.get_ident() and not in_callback:  # This is the generator's consumer.
         return next((entry.value for entry in entries if not entry.leaks), None)
     advancing = any(entry.generator and is_advancing(entry.generator) for entry in entries)
     if top.leaks:
@@ -169,7 +169,7 @@ def _inherited(top: _Entry[T]) -> T | None:
 
 
 class _TaskFactory:
-    """It wraps a loop's task factory while a generator on that loop holds a scope.
+    """Wraps a loop's task factory while a generator on that loop holds a scope.
 
     Only at a task's creation can one tell whether the generator or its consumer is creating it.
     """
@@ -200,5 +200,5 @@ class _TaskFactory:
             return self._wrapped(loop, coroutine, **options)
 
     def __getattr__(self, name: str) -> Any:
-        """anyio recognises an eager factory by its attributes, and must not have its tasks started eagerly."""
+        """Forwards attributes, since anyio recognises an eager factory by them and must not have its tasks be eager."""
         return getattr(self._wrapped, name)

@@ -1,4 +1,4 @@
-"""What a user's function returns when it has not done its work yet: wait for that work, or refuse the result."""
+"""Results of a user's function that has not done its work yet. That work is waited for, or the result is refused."""
 
 import asyncio
 import inspect
@@ -20,7 +20,7 @@ class LazyResult(DefinitionError):
 
 
 def completed(value: Any, fn: Callable[..., Any], where: str) -> Any:
-    """Return the final result of `fn`, which returned `value`, or else a coroutine that gives it."""
+    """Returns the final result of `fn`, which returned `value`, or else a coroutine that gives it."""
     if type(value) in _NEVER_LAZY:
         return value
     if inspect.isawaitable(value):
@@ -37,7 +37,7 @@ async def _awaited(value: Any, fn: Callable[..., Any], where: str) -> Any:
         elif not inspect.isawaitable(value):
             return _unless_lazy(value, fn, where)
         awaitable, value = value, await value
-        if value is awaitable:  # some ORMs' rows give themselves when they are awaited
+        if value is awaitable:  # Some ORMs' rows give themselves when they are awaited.
             break
     return value
 
@@ -45,11 +45,11 @@ async def _awaited(value: Any, fn: Callable[..., Any], where: str) -> Any:
 def _unless_lazy(value: Any, fn: Callable[..., Any], where: str) -> Any:
     if isinstance(value, Iterator | AsyncIterator):
         if hasattr(value, "fetchone") or hasattr(value, "read"):
-            return value  # a database cursor or a file iterates over what was already done
+            return value  # A database cursor or a file iterates over what was already done.
         code = getattr(value, "gi_code", None) or getattr(value, "ag_code", None)
         never_ran = code is not None and code is getattr(inspect.unwrap(fn), "__code__", None) and is_unstarted(value)
     elif isinstance(value, AbstractContextManager | AbstractAsyncContextManager) and is_generator(inspect.unwrap(fn)):
-        never_ran = is_unstarted(getattr(value, "gen", None))  # `@contextmanager` hides a generator function too
+        never_ran = is_unstarted(getattr(value, "gen", None))  # `@contextmanager` hides a generator function too.
     else:
         return value
     error = LazyResult(

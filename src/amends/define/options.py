@@ -17,11 +17,11 @@ Duration: TypeAlias = float | timedelta
 Hook: TypeAlias = Callable[..., Any]
 Amount: TypeAlias = int | float | Decimal | str
 
-LONGEST = 1e9  # seconds, about 30 years
+LONGEST = 1e9  # The longest duration, in seconds, is about 30 years.
 
 
 class CallOptions(TypedDict, total=False):
-    """How a call is made."""
+    """The options of one call, which is an action or a compensation."""
 
     timeout: Duration | None
     retry: "int | BaseRetrying"
@@ -36,7 +36,7 @@ class CallOptions(TypedDict, total=False):
 
 
 class Compensation:
-    """How a step is taken back. It has its own attempts and key, and inherits none of the step's options."""
+    """Declares how a step is undone. It has its own attempts and key, and inherits none of the step's options."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Compensation:
 
 
 class StepOptions(CallOptions, total=False):
-    """What a step is."""
+    """The options of a step: those of its action, and how it is undone, ordered and recorded."""
 
     compensate: Hook | Compensation | None
     correct: Hook | Compensation | None
@@ -84,7 +84,7 @@ class StepOptions(CallOptions, total=False):
 
 
 def suggestion(word: object, choices: Collection[str], listing: str = "choose from") -> str:
-    """Name the choice that a mistyped word is closest to, or list all the choices if none is close."""
+    """Names the choice that a mistyped word is closest to, or lists all the choices if none is close."""
     close = get_close_matches(str(word), choices, 1) or get_close_matches(str(word).lower(), choices, 1)
     return f"did you mean {close[0]!r}?" if close else f"{listing}: {', '.join(choices) or 'none'}"
 
@@ -104,7 +104,7 @@ def seconds(where: str, option: str, value: object, *, zero: bool = False) -> fl
 
 
 def amount(what: str, value: object) -> str:
-    """Money as exact text."""
+    """Checks an amount of money, and returns it as exact text."""
     try:
         number = Decimal(str(value))
         if math.isfinite(number) and number >= 0:
@@ -138,7 +138,7 @@ def is_plain_text(text: str) -> bool:
 
 
 def label(what: str, value: object, error: type[DefinitionError] = DefinitionError) -> str:
-    """A name or id that every store and shell can hold."""
+    """Checks that a name or an id is one that every ledger and shell can hold, and returns it."""
     if isinstance(value, str) and value.strip() and len(value) <= 255 and is_plain_text(value):
         return value
     raise error(f"{what} must be text of 1 to 255 characters, not {repr(value)[:80]}")

@@ -20,11 +20,11 @@ from amends.define.tool import Tool, tool_of
 from amends.errors import DefinitionError, InvalidInput
 from amends.values.codec import Codec, Unstorable, as_text, codec_for, describe_invalid, holds_bytes, untyped
 
-_Steps = dict[str, tuple[int, Tool]]  # each step's position and tool, by its name
+_Steps = dict[str, tuple[int, Tool]]  # It gives each step's position and tool, by the step's name.
 
 
 def _with_step(parts: tuple[_Steps, ...], added: _Steps) -> tuple[_Steps, ...]:
-    """Return the parts with one more step, changing none of them, since other sagas hold them too.
+    """Returns the parts with one more step, changing none of them, since other sagas hold them too.
 
     Parts of equal size are merged, so that a step is copied once per doubling of the saga, not once per later step.
     """
@@ -34,7 +34,7 @@ def _with_step(parts: tuple[_Steps, ...], added: _Steps) -> tuple[_Steps, ...]:
 
 
 class Saga:
-    """Immutable: `step` returns a new saga. One saga serves any number of runs and threads."""
+    """A list of steps. It is immutable, so `step` returns a new saga, and one serves any number of runs and threads."""
 
     def __init__(
         self,
@@ -79,7 +79,8 @@ class Saga:
             self._check_fillable(tool, self._count, None if self.input is None else self.input.model_fields)
 
         extended = copy.copy(self)
-        extended.__dict__ = {key: value for key, value in vars(self).items() if not hasattr(Saga, key)}  # no caches
+        # The cached properties are left behind, since they describe the shorter saga.
+        extended.__dict__ = {key: value for key, value in vars(self).items() if not hasattr(Saga, key)}
         extended._steps = _with_step(self._steps, {name: (self._count, tool)})
         extended._count += 1
         if any(each.pivot for each in (tool, *tool.alternatives)):
@@ -103,7 +104,7 @@ class Saga:
                 if not self._earlier(earlier):
                     choices = ", ".join(self.tools) or "none"
                     raise DefinitionError(f"{where}: depends_on names {earlier!r}; the earlier steps are: {choices}")
-        elif tool.depends_on:  # a decorator names tools
+        elif tool.depends_on:  # A decorator's `depends_on` names tools, not steps.
             named = tool.depends_on
             tool.depends_on = tuple(step for step, each in self.tools.items() if step in named or each.name in named)
         return tool
@@ -132,7 +133,7 @@ class Saga:
 
     @staticmethod
     def _wanted(tool: Tool) -> Iterator[tuple[Function, str]]:
-        """The parameters that are filled from the input or from earlier results."""
+        """Yields the parameters that are filled from the input or from earlier results."""
         if tool.args is not None:
             yield from ((tool.args, name) for name in tool.args.defaults)
             return
@@ -150,7 +151,7 @@ class Saga:
                 )
 
     def source_codec(self, name: str, step: str) -> Codec:
-        """The type of the value that fills a parameter of that name, as its source declares it."""
+        """Returns the codec of the value that fills a parameter of that name, as its source declares it."""
         if earlier := self._earlier(name, self._find(step)[0]):
             same = all(
                 other.result_codec.annotation == earlier.result_codec.annotation for other in earlier.alternatives
@@ -204,7 +205,7 @@ class Saga:
 
     @cached_property
     def _readers(self) -> list[tuple[int, Tool, Function, str, Codec]]:
-        """Every parameter that the input may fill."""
+        """Lists every parameter that the input may fill."""
         return [
             (index, tool, function, name, function.codec_or(name, self._field_codecs.get(name) or untyped()))
             for index, tool in enumerate(self.tools.values())
@@ -219,7 +220,7 @@ class Saga:
         return {name: tool for tool in tools for name in tool.unrecorded - read}
 
     def store_input(self, given: object) -> tuple[dict[str, Any], set[str]]:
-        """The input's stored form, checked against every step, and the fields that a factory made up."""
+        """Returns the input's stored form, checked against every step, and the fields that a default factory filled."""
         fields, generated = self._fields(given)
         stored = {}
         for name, value in fields.items():
@@ -250,7 +251,7 @@ class Saga:
         return stored, generated
 
     def is_same_input(self, name: str, recorded: Any, stored: Any, format: int) -> bool:
-        """True if a field that is given again is the one that a run of that format began with."""
+        """Tells whether a field that is given again is the one that a run of that format began with."""
         own = self._field_codecs.get(name) or untyped()
         readers = (codec for *_, read, codec in self._readers if read == name and holds_bytes(codec.annotation))
         return any(codec.matches(recorded, stored, format) for codec in (own, *readers))

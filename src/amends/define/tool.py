@@ -1,4 +1,4 @@
-"""A function with its options, checked: what a saga step and a decorated tool both are."""
+"""`Tool`: a function with its checked options. A saga's step and a decorated function each have one."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -30,7 +30,7 @@ _BEFORE_SNAPSHOT = ("idempotency_key", "target", "approval", "snapshot")
 
 
 def tool_of(fn: object) -> "Tool | None":
-    """The tool behind a decorated function, or behind a method of one, bound to its object."""
+    """Returns the tool behind a decorated function or method. A bound method's tool is bound to its object."""
     tool = getattr(fn, "__amends__", None)
     if not isinstance(tool, Tool):
         return None
@@ -40,7 +40,7 @@ def tool_of(fn: object) -> "Tool | None":
     tool = copy.copy(tool)
     tool.owner = getattr(fn, "__self__", None)
     tool.owner_captures = None if tool.owner is None else Captures.of([tool.owner])
-    if plain is not tool.wrapper and callable(plain):  # other decorators lie on top of ours, and must still run
+    if plain is not tool.wrapper and callable(plain):  # Other decorators wrap ours, and must still run.
         tool.action = copy.copy(tool.action)
         tool.action.function = Function(plain, tool.where)
         tool.inner = tool.wrapper
@@ -48,17 +48,17 @@ def tool_of(fn: object) -> "Tool | None":
 
 
 class Tool:
-    wrapper: Callable[..., Any] | None = None  # what `@compensable` returned
-    inner: Callable[..., Any] | None = None  # a decorated function that our own function may call, being its wrapper
-    inner_undo: Callable[..., Any] | None = None  # likewise for the compensation
-    owner: object = None  # its `self`, if that is known beforehand
-    owner_captures: Captures | None = None  # of the object that a decorated method was bound to
+    wrapper: Callable[..., Any] | None = None  # It is what `@compensable` returned.
+    inner: Callable[..., Any] | None = None  # The action's function wraps this decorated one, and so may call it.
+    inner_undo: Callable[..., Any] | None = None  # The compensation may call this decorated function.
+    owner: object = None  # It is the method's `self`, if that is known beforehand.
+    owner_captures: Captures | None = None  # They come from the object that a decorated method was bound to.
 
     def __init__(self, name: str, where: str, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
         checks.check_names(where, options, StepOptions.__annotations__)
         self.name, self.where, self.options = name, where, options
         self.owner = getattr(fn, "__self__", None)
-        self.inherited: dict[str, Codec] = {}  # types for bare parameters, from where a saga fills them
+        self.inherited: dict[str, Codec] = {}  # A saga's input and results give types to unannotated parameters.
         if options.get("compensate") is not None and options.get("correct") is not None:
             raise DefinitionError(f"{where}: give compensate or correct, not both")
         undo = options.get("compensate") or options.get("correct")
@@ -93,8 +93,8 @@ class Tool:
                 raise DefinitionError(f"{where}: unrecorded names {parameter!r}; it has {_listed(self.parameters)}")
         self._check_hooks()
         self.default_digests = digest_defaults(self.parameters)
-        self._captures = self._find_captures()  # now, before any call changes what its functions hold
-        with suppress(Unresolved):  # it may be defined further down its module
+        self._captures = self._find_captures()  # They are read now, before any call changes them.
+        with suppress(Unresolved):  # A type may be defined further down its module.
             self.check_types()
 
     @property
@@ -104,7 +104,7 @@ class Tool:
 
     @property
     def captures(self) -> Captures:
-        if not self._captures.complete:  # a closure's variable may have been assigned since
+        if not self._captures.complete:  # A closure's variable may have been assigned since.
             self._captures = self._find_captures()
             self._captures.complete = True
         return self._captures
@@ -134,7 +134,7 @@ class Tool:
     def _compensation_call(self, undo: Compensation) -> Call:
         where = f"{self.where}: {'correct' if self.corrects else 'compensate'}"
         fn, options = undo.fn, dict(undo.options)
-        if decorated := tool_of(fn):  # a tool that serves as a compensation keeps its own gates
+        if decorated := tool_of(fn):  # A tool that serves as a compensation keeps its own preconditions.
             options = {name: value for name, value in decorated.options.items() if name in CallOptions.__annotations__}
             options |= {"approval": True} if decorated.action.always_asks else {}
             options |= undo.options
@@ -172,7 +172,7 @@ class Tool:
         return tuple(tool for tool in tools if tool)
 
     def _hooks(self) -> Iterator[tuple[Function, Collection[str]]]:
-        """Each function that is filled by name, with the special names that exist when it runs."""
+        """Yields each function that is filled by name, with the special names that exist when it runs."""
         snapshot = ["snapshot"] if "snapshot" in self.action.hooks else []
         for name, hook in self.action.hooks.items():
             special = ["report", *(() if name in _BEFORE_SNAPSHOT else snapshot)]
@@ -217,7 +217,7 @@ class Tool:
         """The parameters that a framework fills with its own state."""
         found = set()
         for name in self.parameters:
-            with suppress(Unresolved):  # a client's type is often imported for type checkers only
+            with suppress(Unresolved):  # A client's type is often imported for type checkers only.
                 if is_context(self.action.function.annotation(name)):
                     found.add(name)
         return frozenset(found)
@@ -279,7 +279,7 @@ class Tool:
         return bound
 
     def store_arguments(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """`Arguments.store` outside any run, for comparing calls in memory. Its digests have no salt."""
+        """Stores arguments outside any run, for comparing calls in memory. The digests have no salt."""
         return Arguments(self, "").store(given)
 
     def rules(self, *, fills_arguments: bool = False, **more: Any) -> StepSpec:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from amends.define.frameworks import class_names, is_a
 
 Symptom = Literal[
-    "unsent",  # no connection was made
-    "lost",  # a timeout, a lost connection or a cut-off reply
-    "unreadable",  # a whole reply came, which the client could not use
-    "server_error",  # the server said that it could not serve the request
+    "unsent",  # No connection was made.
+    "lost",  # The request timed out, the connection was lost, or the reply was cut off.
+    "unreadable",  # A whole reply came, which the client could not use.
+    "server_error",  # The server said that it could not serve the request.
 ]
 
 _HTTPX = {
@@ -79,14 +79,16 @@ _ENTRIES: dict[tuple[str, str], Any] = {
 PACKAGES = frozenset(_CLASSES)
 
 _NETWORK_DOWN = (errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH)
-_GATEWAY_GAVE_UP = (408, 499, 502, 504, 520, 524)  # a timeout or a lost connection, as a server or a proxy reports it
-_POSTGRES_LOST = ("08", "57P01", "57P02", "40003")  # connection errors, shutdowns and "statement completion unknown"
-_POSTGRES_TIMED_OUT = ("57014", "55P03")  # the server itself ended the statement, and rolled it back
+# With these statuses, a server or a proxy reports a timeout or a lost connection.
+_GATEWAY_GAVE_UP = (408, 499, 502, 504, 520, 524)
+# These SQL states are connection errors, shutdowns and "statement completion unknown".
+_POSTGRES_LOST = ("08", "57P01", "57P02", "40003")
+_POSTGRES_TIMED_OUT = ("57014", "55P03")  # The server itself ended the statement, and rolled it back.
 _GRPC_LOST = ("CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "UNKNOWN", "INTERNAL", "DATA_LOSS")
 
 
 def symptom(error: BaseException) -> Symptom | None:
-    """What this error shows by itself, whatever led up to it. None for an answer, or an error that is not known."""
+    """Says what an error shows by itself, whatever led up to it. It is None for a real answer or an unknown error."""
     entry: Symptom | Literal["wrapper"] | None
     cls: type = type(error)
     entry = next(filter(None, map(_ENTRIES.get, class_names(cls))), None)
@@ -107,7 +109,7 @@ def symptom(error: BaseException) -> Symptom | None:
 
 
 def http_status(error: BaseException) -> int | None:
-    """The status of the reply that a client raised this error for."""
+    """Returns the status of the reply that a client raised this error for."""
     status = None
     if is_a(error, "httpx httpx2 requests", "HTTPError") or is_a(error, "openai", "APIStatusError"):
         status = get(error, "response", "status_code")
@@ -130,7 +132,7 @@ def _wrapped(error: BaseException) -> BaseException | None:
 def _grpc_symptom(error: Any) -> Symptom | None:
     try:
         code, details = error.code().name, error.details() or ""
-    except (AttributeError, TypeError):  # the base class has neither method
+    except (AttributeError, TypeError):  # The base class has neither method.
         return None
     if code == "UNAVAILABLE" and details.startswith(("failed to connect to all addresses", "DNS resolution failed")):
         return "unsent"
@@ -153,15 +155,15 @@ def package_of(frame: FrameType) -> str:
 
 
 def frames_in(error: BaseException, packages: str) -> list[FrameType]:
-    """The frames of these packages that the error passed through."""
+    """Returns the frames of these packages that the error passed through."""
     return [frame for frame, _ in walk_tb(error.__traceback__) if package_of(frame) in packages.split()]
 
 
 def get(value: Any, *path: str) -> Any:
-    """Follows attributes and keys. None if one is missing, as in an error that was built by hand."""
+    """Follows attributes and keys. Returns None if one is missing, as in an error that was built by hand."""
     try:
         for name in path:
             value = value[name] if isinstance(value, dict) else getattr(value, name)
-    except Exception:  # httpx raises RuntimeError for a request that was never set
+    except Exception:  # httpx raises RuntimeError for a request that was never set.
         return None
     return value

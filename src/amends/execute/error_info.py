@@ -15,7 +15,7 @@ _MOST_TEXT = 8_000
 
 
 def stated_ending(error: object) -> Ending | None:
-    """What an exception, or what `classify` made of one, says outright."""
+    """Returns the ending that an exception, or what `classify` made of one, states outright."""
     kind = error if isinstance(error, type) else type(error)
     for signal, ending in ((Failed, "failed"), (Transient, "transient"), (Conflict, "conflict")):
         if issubclass(kind, signal):
@@ -24,14 +24,14 @@ def stated_ending(error: object) -> Ending | None:
 
 
 def unchain(error: BaseException, handling: BaseException | None) -> None:
-    """What our caller was handling is no cause of a step's error, though Python chains the two."""
+    """Unlinks a step's error from the exception that our caller was handling, which Python chains to it as a cause."""
     for each in causes(error) if handling is not None else ():
         if each.__context__ is handling:
             object.__setattr__(each, "__context__", None)
 
 
 def error_info(error: BaseException, secrets: Collection[str] = ()) -> ErrorInfo:
-    """The error's text for the ledger. Secrets go before the text is cut, since half of one would not be found."""
+    """Returns an error's text for the ledger. It is redacted before it is cut, since half a secret would be missed."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith("amends."):
         frames = frames.tb_next
@@ -52,13 +52,14 @@ def error_info(error: BaseException, secrets: Collection[str] = ()) -> ErrorInfo
 
 
 @lru_cache(maxsize=256)
-def _stack_text(places: tuple[tuple[str, int, str], ...]) -> str:
+def _stack_text(locations: tuple[tuple[str, int, str], ...]) -> str:
     """Formats a traceback's frames. Steps fail in the same few places, and reading their source is slow."""
-    frames = [traceback.FrameSummary(*place) for place in places]
+    frames = [traceback.FrameSummary(*location) for location in locations]
     return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames)]) if frames else ""
 
 
 def storable(text: str, most: int = _MOST_TEXT) -> str:
+    """Returns text that a ledger can store: cut in the middle if it is too long, and with lone surrogates escaped."""
     if len(text) > most:
         text = f"{text[: most // 2]} [...] {text[-most // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Whether an exception, with all that led up to it, can be evidence that a call had no effect."""
+"""Deciding whether an exception, with all that led up to it, can be evidence that a call had no effect."""
 
 import sys
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from amends.errors import Failed
 from amends.execute.client_errors import PACKAGES, frames_in, get, http_status, package_of, symptom
 
 _HTTP_CLIENTS = "httpx httpx2 requests urllib3 aiohttp"
-_SEE_OTHER = (301, 302, 303)  # these may follow a request that was carried out
+_SEE_OTHER = (301, 302, 303)  # These may follow a request that was carried out.
 _SEND_ELSEWHERE = (307, 308)
 _LIBRARIES = PACKAGES | sys.stdlib_module_names | {"aiohappyeyeballs", "psycopg", "trio"}
 
 
 def leaves_doubt(error: BaseException) -> bool:
-    """True if a request may have landed unanswered: this one, or an earlier one that the client or the caller sent."""
+    """Tells whether a request may have landed unanswered: this one, or an earlier one of the client or the caller."""
     links = list(causes(error))
     connecting = {id(part) for link in links if symptom(link) == "unsent" for part in _raised_inside(link)}
     return any(
@@ -25,12 +25,12 @@ def leaves_doubt(error: BaseException) -> bool:
 
 
 def may_pass(error: BaseException) -> bool:
-    """True of trouble with the network or the server, which a later try may not meet."""
+    """Tells whether the error is trouble with the network or the server, which a later try may not meet."""
     return any(symptom(link) in ("unsent", "lost", "server_error") for link in causes(error))
 
 
 def shows_absence(error: BaseException) -> bool:
-    """Whether a read's error says that there is nothing to read, rather than that it could not be read."""
+    """Tells whether a read's error says that there is nothing to read, rather than that it could not be read."""
     is_missing = isinstance(error, LookupError | FileNotFoundError | Failed) or http_status(error) in (404, 410)
     no_row = is_a(error, "django sqlalchemy", "ObjectDoesNotExist NoResultFound")
     return (is_missing or no_row) and not may_pass(error)
@@ -52,7 +52,7 @@ def reported_failure(value: Any, is_compensation: bool) -> str | None:
 
 
 def is_refusal(status: int) -> bool:
-    """Whether this HTTP status says that the request was not carried out.
+    """Tells whether this HTTP status says that the request was not carried out.
 
     Some servers choose the format of a reply, and send 406, only after saving. 408 is also sent for a handler that ran
     too long, and 409 for a key that is still being processed. Codes above 451 are proxies' own.
@@ -61,7 +61,7 @@ def is_refusal(status: int) -> bool:
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, its causes, the members of a group, and whatever was being handled when each was raised."""
+    """Yields the error, its causes, the members of a group, and whatever was being handled when each was raised."""
     seen: set[int] = set()
     pending = [error]
     while pending:
@@ -77,7 +77,7 @@ def _direct_causes(error: BaseException) -> list[BaseException]:
 
 
 def _raised_inside(error: BaseException) -> Iterator[BaseException]:
-    """The low-level errors that a client turned into this one, such as the socket's timeout in connecting.
+    """Yields the low-level errors that a client turned into this one, such as the socket's timeout in connecting.
 
     An error that reached the caller's own code is not among them: it ended an earlier request.
     """
@@ -93,7 +93,7 @@ def _raised_inside(error: BaseException) -> Iterator[BaseException]:
 
 
 def _follows_another_request(error: BaseException) -> bool:
-    """Whether a request may have landed before this error: one that was redirected, or that the client retried."""
+    """Tells whether a request may have landed before this error: one that was redirected, or that a client retried."""
     if http_status(error) in _SEE_OTHER or _urllib_was_redirected(error):
         return True
     if is_a(error, "botocore", "ClientError"):
@@ -106,17 +106,19 @@ def _follows_another_request(error: BaseException) -> bool:
         return True
     headers = get(error, "request", "headers")
     if is_a(headers, "httpx httpx2", "Headers") and headers.get("x-stainless-retry-count", "0") != "0":
-        return True  # openai counts its retries in this header
-    return _held_request_may_have_landed(error)
+        return True  # openai counts its retries in this header.
+    return _client_shows_earlier_request(error)
 
 
 def _urllib_was_redirected(error: BaseException) -> bool:
-    """urllib keeps no history, but follows a redirect from inside the handler that was given its status."""
+    """Looks for a redirect in urllib's frames. It keeps no history, but the handler that follows one has its status."""
     return any(frame.f_locals.get("code") in _SEE_OTHER for frame in frames_in(error, "urllib"))
 
 
 def _stripe_may_have_retried(error: BaseException) -> bool:
-    """A retry repeats a POST's idempotency key, so Stripe answers it as it did the first try, with some exceptions.
+    """Tells whether a retry by Stripe's client may hide an earlier try that landed.
+
+    A retry repeats a POST's idempotency key, so Stripe answers it as it did the first try, with some exceptions.
 
     The rate limiter (429) comes before that check, 409 says that the key is in use, and a DELETE has no key. Only an
     error in connecting shows whether there was a retry, so the others count only if retries were turned off.
@@ -132,25 +134,26 @@ def _stripe_may_have_retried(error: BaseException) -> bool:
 
 
 def _aiohttp_retried(error: BaseException) -> bool:
-    """aiohttp repeats a PUT or a DELETE once if its connection is lost, and then clears this variable."""
+    """Tells whether aiohttp repeated a PUT or a DELETE. It does so once on a lost connection, and clears this flag."""
     return any(
         frame.f_locals.get("retry_persistent_connection") is False and frame.f_locals.get("method") in ("PUT", "DELETE")
         for frame in frames_in(error, "aiohttp")
     )
 
 
-def _held_request_may_have_landed(error: BaseException) -> bool:
-    """An error in connecting keeps no history, so earlier exchanges show only in the frames of the client.
+def _client_shows_earlier_request(error: BaseException) -> bool:
+    """Tells whether an HTTP client's frames or history show an earlier request that may have landed.
 
-    They are found there by type, which outlasts the names of private variables.
+    An error in connecting keeps no history, so earlier exchanges show only in the client's frames. They are found there
+    by type, which outlasts the names of private variables.
     """
     if not is_a(error, _HTTP_CLIENTS, "HTTPError InvalidURL RequestException ClientError"):
         return False
     own = get(error, "response")
-    held = [own, *(value for frame in frames_in(error, _HTTP_CLIENTS) for value in frame.f_locals.values())]
-    responses = [value for value in held if is_a(value, _HTTP_CLIENTS, "Response ClientResponse")]
+    in_frames = [own, *(value for frame in frames_in(error, _HTTP_CLIENTS) for value in frame.f_locals.values())]
+    responses = [value for value in in_frames if is_a(value, _HTTP_CLIENTS, "Response ClientResponse")]
     history = [earlier for each in (error, *responses) for earlier in get(each, "history") or ()]
-    retries = [*held, *(get(each, "raw", "retries") for each in (*responses, *history))]
+    retries = [*in_frames, *(get(each, "raw", "retries") for each in (*responses, *history))]
     others = [] if http_status(error) is not None and own is None else [each for each in responses if each is not own]
     return (
         any(_status(each) in _SEE_OTHER for each in history)

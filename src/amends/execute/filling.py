@@ -18,6 +18,8 @@ _STORED = object()
 
 
 class FillingInvocation(Invocation):
+    """The part of a step's invocation that finds the value of each parameter."""
+
     def __init__(self, bindings: Bindings, request: Invoke, view: View) -> None:
         super().__init__(bindings, request, view)
         hook = request.hook
@@ -36,7 +38,7 @@ class FillingInvocation(Invocation):
             function = self.declared.args if hook == "arguments" and bindings.saga else call.hooks.get(hook)
         self.runs_user_code = function is not None
         self.is_async = function is not None and function.is_async
-        self.called: list[tuple[Function, Mapping[str, Any]]] = []  # with what, in case an error quotes it
+        self.called: list[tuple[Function, Mapping[str, Any]]] = []  # An error may quote these arguments.
 
     async def _arguments(self) -> dict[str, Any]:
         saga, tool, step = self.bindings.saga, self.tool, self.request.step
@@ -76,7 +78,7 @@ class FillingInvocation(Invocation):
         return stored
 
     def _withheld_from_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
-        """The entries that a scope's alternative takes over: what was passed, and the defaults that are plain data."""
+        """Returns what a scope's alternative inherits: passed entries, and defaults that are plain data."""
         tool, declared = self.tool, Arguments(self.declared, self.bindings.local_values.salt)
         own = tool.unrecorded | self.declared.unrecorded
         return {
@@ -113,7 +115,7 @@ class FillingInvocation(Invocation):
         return values
 
     async def _argument(self, sources: Sources, name: str, codec: Codec) -> Any:
-        """A recorded argument is always rebuilt, since its caller's own object may have changed since."""
+        """Returns an argument's value. A recorded one is always rebuilt, since the caller's object may have changed."""
         match sources.of(name):
             case "stored":
                 return _load(codec, sources.stored[name], name)
@@ -125,7 +127,7 @@ class FillingInvocation(Invocation):
         if default is REQUIRED:
             raise DefinitionError(f"step {self.request.step!r} {sources.changed_default([name])}")
         if not (name in tool.unrecorded or name in tool.action.function.pinned):
-            with suppress(Unstorable):  # a copy, so that no call can change what the next one gets
+            with suppress(Unstorable):  # It is copied, so that no call can change what the next one gets.
                 return codec.load(tool.codec(name).store(default))
         return default
 
@@ -137,7 +139,7 @@ class FillingInvocation(Invocation):
         return function.bind(values)
 
     def secrets(self) -> set[str]:
-        """The texts to mask in this step's errors. They are kept, since its caller may quote the error again."""
+        """Returns the texts to mask in this step's errors. They are kept, as its caller may quote the error again."""
         local_values, step = self.bindings.local_values, self.request.step
         found = set(local_values.secrets.get(step, ()))
         for function, values in ((self.tool.action.function, self._passed()), *self.called):

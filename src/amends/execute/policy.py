@@ -12,19 +12,19 @@ from amends.execute.sources import Sources
 from amends.values.codec import Unstorable, untyped
 
 
-class PolicyJob(ObserverInvocation):
+class PolicyInvocation(ObserverInvocation):
     def subject(self) -> Any:
         proposal = super().subject()
         proposal.arguments.update(plain(self._unpassed))
         return proposal
 
     def secrets(self) -> set[str]:
-        """The policy's error is stored, and may quote a default."""
+        """Adds the call's defaults to the texts to mask, because the policy's error is stored and may quote one."""
         return super().secrets().union(*(texts_in(each, SHORTEST_DEFAULT) for each in plain(self._unpassed).values()))
 
     @cached_property
     def _unpassed(self) -> dict[str, Any]:
-        """The stored forms of the call's defaults and pinned values, but for those that are unrecorded or not data."""
+        """The stored forms of the call's defaults and pinned values, except those that are unrecorded or not data."""
         bindings, request, stored = self.bindings, self.request, self.request.arguments or {}
         declared = bindings.saga.tools[request.step] if bindings.saga else bindings.local_values.tools[request.tool]
         sources = Sources(declared, request.option, stored, {}, (), bindings.local_values.salt)

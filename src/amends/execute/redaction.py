@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 
 MASK = "***"
-_SHORTEST_PART = 8  # text of this length is masked even in the middle of a word
-_LONGEST_ENCODED = 2_000  # longer text is looked for only as it is and as `repr` writes it
+_SHORTEST_PART = 8  # Text of this length is masked even in the middle of a word.
+_LONGEST_ENCODED = 2_000  # Longer text is looked for only as it is and as `repr` writes it.
 
 _PASSWORD = re.compile(r"(://[^\s:/@\[]*:)(?!\d+(?:[/?#\s'\",)]|$))\S{0,1000}@")
 _TOKEN_AS_USER = re.compile(r"(https?://)[^\s:/?#@]+(?=:?@)", re.IGNORECASE)
@@ -25,7 +25,7 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 
 def _without_query_values(word: re.Match[str]) -> str:
     address, _, rest = word[0].partition("?")
-    query = rest.rstrip("')]},.;:\\")  # the sentence's own punctuation
+    query = rest.rstrip("')]},.;:\\")  # That punctuation belongs to the sentence.
     if not query or "/" not in address:
         return word[0]
     pairs = (pair.partition("=") for pair in query.split("&"))
@@ -42,7 +42,7 @@ def _pattern(secret: str) -> str:
 
 
 def _spellings(character: str) -> str:
-    """Clients differ in which characters they encode, so each character may be written in any of the ways."""
+    """Returns a pattern for every way to write a character, since clients differ in which ones they encode."""
     if character.isascii() and character.isalnum():
         return character
     data = character.encode(errors="backslashreplace")

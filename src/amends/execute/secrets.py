@@ -1,4 +1,4 @@
-"""Which texts of a call are kept out of the ledger, and so must be kept out of its error text."""
+"""Finding the texts of a call that are kept out of the ledger, and so must be kept out of its error text."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,26 +14,26 @@ from amends.define.function import Function
 from amends.define.tool import SPECIAL, Tool
 from amends.values.codec import SECRETS
 
-SHORTEST_DEFAULT = 4  # shorter defaults, such as "," or "usd", would be masked all over ordinary text
-_SHORTEST_PART = 8  # of text inside a larger value
+SHORTEST_DEFAULT = 4  # Shorter defaults, such as "," or "usd", would be masked all over ordinary text.
+_SHORTEST_PART = 8  # Text inside a larger value is masked from this length.
 
 
 def secrets_of(tool: Tool, function: Function, values: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[str]:
-    """The texts that one of a tool's functions got, passed, provided or by default, which the ledger does not show."""
+    """Yields the texts that a tool's function got, passed, provided or by default, which the ledger does not show."""
     for name, value in {**function.parameters, **values}.items():
         is_filled_by_us = name in values and name in SPECIAL and name not in tool.parameters
         if name in SELF or is_filled_by_us or isinstance(value, Enum):
             continue
-        with suppress(Exception):  # a value that cannot be read must not lose the call's outcome
+        with suppress(Exception):  # A value that cannot be read must not lose the call's outcome.
             if name in tool.unrecorded:
-                if name not in tool.injected:  # a framework's holds the whole conversation
+                if name not in tool.injected:  # A framework's state holds the whole conversation.
                     yield from texts_in(value)
             elif name not in stored or is_withheld(stored[name]):
                 yield from texts_in(value, SHORTEST_DEFAULT)
 
 
 def texts_in(value: Any, shortest: int = 1) -> Iterator[str]:
-    """What to mask of a value that is kept out of the ledger: its text, and the longer texts that it holds."""
+    """Yields what to mask of a value that is kept out of the ledger: its text, and the longer texts that it holds."""
     seen: dict[int, object] = {}
     pending = [(value, shortest)]
     while pending:
@@ -46,7 +46,7 @@ def texts_in(value: Any, shortest: int = 1) -> Iterator[str]:
         elif isinstance(part, str):
             if len(text := str.strip(part)) >= shortest:
                 yield text
-            if "\n" in text:  # a traceback indents the lines of a group's members
+            if "\n" in text:  # A traceback indents the lines of a group's members.
                 pending += ((line, _SHORTEST_PART) for line in text.split("\n"))
             elif text.startswith(("Bearer ", "Basic ")):
                 pending.append((text.partition(" ")[2], _SHORTEST_PART))

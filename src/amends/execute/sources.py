@@ -12,7 +12,7 @@ Source = Literal["stored", "passed", "default", "provide"]
 
 
 class Sources:
-    """`passed` holds the unrecorded values that this process still has from the step's caller."""
+    """Finds the source of each argument. `passed` has the caller's unrecorded values that this process still has."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Sources:
         self.stored, self.passed, self.provided, self.salt = stored, passed, provided, salt
 
     def of(self, name: str) -> Source:
-        """A value that was passed is never replaced by a default, unless it is that default."""
+        """Returns an argument's source. A passed value is never replaced by a default, unless it is that default."""
         tool = self.tool
         kind = kind_of(self.stored[name]) if name in self.stored else None
         if kind == "value":
@@ -41,7 +41,7 @@ class Sources:
         return "default" if kind or tool.parameters.get(name, REQUIRED) is not REQUIRED else "provide"
 
     def is_left_out(self, name: str) -> bool:
-        """Whether the action is left to apply its own default, which a decorator may validate or replace."""
+        """Tells whether the action is left to apply its own default, which a decorator may validate or replace."""
         was_passed = name in self.stored and kind_of(self.stored[name]) != "default"
         default = self.tool.parameters.get(name, REQUIRED)
         return (
@@ -49,7 +49,7 @@ class Sources:
         )
 
     def default(self, name: str) -> Any:
-        """The default that the step's entry stands for, or REQUIRED. An alternative may have inherited its tool's."""
+        """Returns the default that the step's entry stands for, or REQUIRED. An alternative may inherit its tool's."""
         if name not in self.stored:
             return self.tool.parameters.get(name, REQUIRED)
         for tool in (self.tool, self.declared):
@@ -58,7 +58,7 @@ class Sources:
         return REQUIRED
 
     def incompatibility(self, kind: Kind, *, attempting: bool, has_self: bool) -> str | None:
-        """Why the action or the compensation cannot be given its arguments here."""
+        """Says why the action or the compensation cannot be given its arguments here."""
         tool = self.tool
         call = tool.compensation if kind == "compensation" and tool.compensation else tool.action
         functions = list(call.hooks.values())
@@ -76,14 +76,14 @@ class Sources:
         return self.changed_default(names)
 
     def changed_default(self, names: Iterable[str]) -> str | None:
-        """Why the step cannot go on, if one of those parameters no longer has the default that it was called with."""
+        """Says why the step cannot go on, if one of those parameters has lost the default that it was called with."""
         for name in sorted(names):
             if name in self.tool.parameters and self.of(name) == "default" and self.default(name) is REQUIRED:
                 return f"began with a default for {name!r} that has changed since. Register {self.tool.where} as it was"
         return None
 
     def of_action(self) -> list[str]:
-        """The names of the action's arguments. A default whose parameter a deploy has removed is not among them."""
+        """Names the action's arguments. A default whose parameter a deploy has removed is not among them."""
         tool, stored = self.tool, self.stored
         kinds = ("value", "secret", "object") if tool.action.function.takes_any_keyword else ("value",)
         return [
@@ -92,7 +92,7 @@ class Sources:
         ]
 
     def keywords(self) -> list[str]:
-        """The names of the arguments that a hook gets through `**kwargs`: all but the unrecorded ones."""
+        """Names the arguments that a hook gets through `**kwargs`, which are all but the unrecorded ones."""
         tool = self.tool
         return [
             name

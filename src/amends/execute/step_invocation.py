@@ -20,7 +20,7 @@ from amends.execute.error_info import stated_ending, storable, unchain
 from amends.execute.evidence import leaves_doubt, may_pass, reported_failure, shows_absence
 from amends.execute.filling import FillingInvocation
 from amends.execute.invocation import Invocation, ObserverInvocation
-from amends.execute.policy import PolicyJob
+from amends.execute.policy import PolicyInvocation
 from amends.execute.redaction import redact
 from amends.execute.targets import default_target
 from amends.values.codec import Unstorable, untyped
@@ -29,7 +29,7 @@ from amends.values.digests import digest
 
 def invocation_for(bindings: Bindings, request: Invoke, view: View) -> Invocation:
     if request.hook == "policy":
-        return PolicyJob(bindings, request, view)
+        return PolicyInvocation(bindings, request, view)
     return (ObserverInvocation if request.hook in bindings.observers else StepInvocation)(bindings, request, view)
 
 
@@ -40,6 +40,8 @@ def _target_text(answer: object) -> str:
 
 
 class StepInvocation(FillingInvocation):
+    """Calls a step's action, its compensation, or one of their hooks."""
+
     async def serve(self) -> Reply:
         match hook := self.request.hook:
             case "attempt":
@@ -63,7 +65,7 @@ class StepInvocation(FillingInvocation):
             case "cost":
                 answer = amount("a cost", answer)
             case "approval":
-                answer = answer is None or bool(answer)  # a hook that forgets to answer must not wave a call through
+                answer = answer is None or bool(answer)  # A hook that forgets to answer must not skip the approval.
             case "check":
                 answer = answer is None or bool(answer)
             case "snapshot":
@@ -93,14 +95,14 @@ class StepInvocation(FillingInvocation):
                 delay = max(delay, error.retry_after or 0)
             return delay if delay is not None and delay < LONGEST else None
         except Exception:
-            return None  # a broken retry policy must not lose the outcome
+            return None  # A broken retry policy must not lose the outcome.
 
     async def _attempt(self) -> Reply:
         call, is_action = self.call, self.request.kind == "action"
         try:
             values = await (self._action_arguments() if is_action else self._fill(call.function))
             bound = self._bind(call.function, values)
-        except Exception as error:  # nothing has been called
+        except Exception as error:  # Nothing has been called yet.
             return self._ended("failed" if isinstance(error, Unstorable | DefinitionError) else "transient", error)
         try:
             value = await self.caller(bound, call.function.is_async)
@@ -129,7 +131,7 @@ class StepInvocation(FillingInvocation):
             return self._ended("unknown", error)
         if stated:
             return self._ended(stated, error)
-        if not self.tool.read_only and leaves_doubt(error):  # `fails_on` and `classify` cannot know better
+        if not self.tool.read_only and leaves_doubt(error):  # `fails_on` and `classify` cannot know better.
             return self._ended("unknown", error)
         ending: Ending | None = None
         verdict = error
@@ -145,7 +147,7 @@ class StepInvocation(FillingInvocation):
 
     @property
     def _retries_reads(self) -> bool:
-        """A failed read would turn a saga back. In a scope it undoes nothing, and the caller decides what to do."""
+        """Whether this is a saga's read, whose failure would turn it back. In a scope the caller decides what to do."""
         return self.tool.read_only and self.bindings.saga is not None and self.request.hook == "attempt"
 
     def timed_out(self, still_running: bool) -> Reply:
@@ -171,7 +173,7 @@ class StepInvocation(FillingInvocation):
                 if await self._ask(self.call.hooks["verify"], found) is False:
                     raise Failed("it returned False")
             except Exception as error:
-                if stated_ending(error):  # not "no trace": a repeat on a misread answer would be a duplicate
+                if stated_ending(error):  # It does not mean "no trace": a repeat on a misread answer is a duplicate.
                     message = f"verify refused what its lookup found: {self.error_info(error).message}"
                     return Reply("unknown", error=ErrorInfo(message=message))
         returns_nothing = self.tool.result_codec.annotation is type(None) or self.request.kind == "compensation"
@@ -180,7 +182,7 @@ class StepInvocation(FillingInvocation):
         return await self._succeeded(None if found is True and returns_nothing else found)
 
     def _true_may_be_the_result(self) -> bool:
-        """Otherwise a compensation would be handed True, or as an `int` 1, in place of an id."""
+        """Tells whether a lookup's True can be the result. Otherwise a compensation would get it in place of an id."""
         tool = self.tool
         kind = tool.result_codec.annotation
         if kind is not Any:
@@ -188,7 +190,7 @@ class StepInvocation(FillingInvocation):
         return tool.compensation is None or "result" not in tool.compensation.function.defaults
 
     async def _as_recorded(self, target: Any) -> Any:
-        """What `record` keeps out of the ledger stays out, however the target is seen again."""
+        """Passes a new reading of the target through `record`, so that what that keeps out of the ledger stays out."""
         record = self.tool.action.hooks.get("record")
         if record is None or target is None:
             return target
@@ -198,10 +200,10 @@ class StepInvocation(FillingInvocation):
         try:
             return await self._ask(record, target)
         except Exception:
-            return target  # it is in the recorded shape already
+            return target  # It is in the recorded shape already.
 
     async def _succeeded(self, value: Any) -> Reply:
-        """The effect is certain by now, so nothing that goes wrong here may hide it."""
+        """Builds the reply for a call that succeeded. The effect is certain, so no error here may hide it."""
         tool, hooks = self.tool, self.call.hooks
         reply = Reply("succeeded", live=value)
         if tool.guarded_by_snapshot:
@@ -210,7 +212,7 @@ class StepInvocation(FillingInvocation):
             except BaseException as error:
                 reply.after, reply.exception = {"error": type(error).__name__}, error
         if self.request.kind == "compensation":
-            try:  # kept only as evidence of the target's version
+            try:  # The result is kept only as evidence of the target's version.
                 reply.value = untyped().store(await self._as_recorded(value)) if "reread" in hooks else None
             except BaseException as error:
                 reply.exception = error
@@ -235,7 +237,7 @@ class StepInvocation(FillingInvocation):
         return reply
 
     async def _read_target(self) -> Reading:
-        """Reads the target with the snapshot hook. A call that was passed a secret may have written it there."""
+        """Reads the target with the snapshot hook. If a secret may have been written there, only a digest is kept."""
         try:
             stored = self.tool.snapshot_codec.store(await self._ask(self.tool.action.hooks["snapshot"]))
         except Exception as error:

@@ -43,7 +43,7 @@ def _in_order(tool: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_default(tool: Tool, name: str, stored: Any) -> Any:
-    """A call has the same target whether or not it spells out a default."""
+    """Fills in an argument's default, so that a call has the same target whether or not it spells that out."""
     if name in tool.default_digests and kind_of(stored) == "default" and name not in tool.unrecorded:
         with suppress(Unstorable):
             return tool.codec(name).store(tool.parameters[name])
@@ -90,7 +90,7 @@ def _offers_only_choices(annotation: Any) -> bool:
 
 
 def _is_text_field(codec: Codec, stored: dict[str, Any], key: str, text: str) -> bool:
-    """Whether that text, in a model, a dataclass or a typed dict, is neither its field's default nor a choice."""
+    """Tells whether text in a model, a dataclass or a typed dict is neither its field's default nor a choice."""
     name = stored.get("names", {}).get(key, key) if TAG in stored else key
     with suppress(Exception):  # A class that is not loaded, or whose annotations cannot be resolved, shows no choices.
         cls = codec.class_of(stored)

@@ -68,7 +68,7 @@ def _check(manager: RunManager, stored: Stored) -> None:
         notice=bool(unnoticed(scheduler)),
         asks=has_pending_approval(scheduler),
     )
-    if row.owner is not None and (row.due, row.notice) == (0.0, False):  # An owned run is always due, in case its owner dies.
+    if row.owner is not None and (row.due, row.notice) == (0.0, False):  # It stays due in case its owner dies.
         derived = derived._replace(due=0.0, notice=False)
     if row.due is not None and row.status in UNFINISHED and not stored.records[-1].body.startswith('{"format":'):
         # Format 1 scheduled by other rules. The worker that takes this run when it is due writes its row afresh.
@@ -82,13 +82,13 @@ def _check(manager: RunManager, stored: Stored) -> None:
 
 def verify(manager: RunManager, run_id: str | None, against: Iterable[str] | None, progress: Progress) -> int:
     count = 0
-    faults: dict[str, str] = {}  # The key is a run's id.
+    problems: dict[str, str] = {}  # The key is a run's id.
 
     def check(run: str, test: Callable[..., None], *arguments: object) -> None:
         try:
             test(manager, *arguments)
         except LedgerCorrupt as error:
-            faults.setdefault(run, str(error) if len(faults) < _MOST_NAMED else "")
+            problems.setdefault(run, str(error) if len(problems) < _MOST_NAMED else "")
 
     for stored in _stored_runs(manager, run_id, progress):
         check(stored.summary.run_id, _check, stored)
@@ -96,9 +96,9 @@ def verify(manager: RunManager, run_id: str | None, against: Iterable[str] | Non
     for exported in _exported_runs(against) if against is not None else ():
         if run_id in (None, exported.run_id):
             check(exported.run_id, _check_against, exported)
-    if faults:
-        more = f"; and {len(faults) - _MOST_NAMED:,} more" if len(faults) > _MOST_NAMED else ""
-        raise LedgerCorrupt("; ".join(filter(None, faults.values())) + more)
+    if problems:
+        more = f"; and {len(problems) - _MOST_NAMED:,} more" if len(problems) > _MOST_NAMED else ""
+        raise LedgerCorrupt("; ".join(filter(None, problems.values())) + more)
     return count
 
 

@@ -141,11 +141,11 @@ class RunManager:
             if latest.summary.head != stored.summary.head:
                 state = self.state_of(latest)
             saga, local_values = self.registry.saga_of(state), self.registry.local_values_of(state)
-            preconditions = tightening_events(
+            tightenings = tightening_events(
                 state, self.registry.unchecked(state, local_values), self.clock.now(), saga, local_values
             )
             run = self.open(state, latest, owner, saga, local_values)
-            for event in preconditions:
+            for event in tightenings:
                 run.emit(event, fact=True)
             run.span = self.tracer.begin(run_id, state.start.saga, state.start.trace) if self.tracer else None
         except BaseException:

@@ -80,7 +80,7 @@ def _take(manager: RunManager, run_id: str, ask_again: bool) -> LiveRun | Report
         return None
 
 
-class _Mover:
+class _Recoverer:
     """Advances runs side by side, each on a thread or task of its own."""
 
     def __init__(self, manager: RunManager, driver: Driver) -> None:
@@ -95,7 +95,7 @@ class _Mover:
     def stopping(self) -> bool:
         return self.leaving or self.manager.closed
 
-    async def move(self, run_id: str, patience: float, ask_again: bool) -> tuple[Report | None, bool]:
+    async def advance(self, run_id: str, patience: float, ask_again: bool) -> tuple[Report | None, bool]:
         """Returns the run's report, unless it has an owner or nothing to do, and whether the run could be claimed."""
         manager = self.manager
         run = await self.driver.runner.blocking(partial(_take, manager, run_id, ask_again), partial(abandon, manager))
@@ -142,8 +142,9 @@ async def recover(manager: RunManager, driver: Driver) -> list[Report]:
     return await _Recovery(manager, driver).recover()
 
 
-class _Recovery(_Mover):
+class _Recovery(_Recoverer):
     """One call of `recover`."""
+
     def __init__(self, manager: RunManager, driver: Driver) -> None:
         super().__init__(manager, driver)
         self.reports: dict[str, Report] = {}
@@ -155,13 +156,13 @@ class _Recovery(_Mover):
         """Advances the due runs in two passes. The first never waits, so that the runs' short waits overlap."""
         summaries = await self.driver.runner.blocking(partial(_candidates, self.manager, REASK_AFTER))
         try:
-            await self._move_all(summaries, 0.0)
-            await self._move_all([each for each in summaries if each.run_id in self.unfinished], PATIENCE)
+            await self._advance_all(summaries, 0.0)
+            await self._advance_all([each for each in summaries if each.run_id in self.unfinished], PATIENCE)
         finally:
             self.leave()
         return [self.reports[each.run_id] for each in summaries if each.run_id in self.reports]
 
-    async def _move_all(self, summaries: list[Summary], patience: float) -> None:
+    async def _advance_all(self, summaries: list[Summary], patience: float) -> None:
         most = _RECOVER_AT_ONCE
         for summary in summaries:
             while len(self.active) >= most:
@@ -170,23 +171,23 @@ class _Recovery(_Mover):
             if self.leaving:
                 break
             self.active[summary.run_id] = None
-            if len(summaries) > 1 and self.driver.runner.moves_runs_together:
-                self.driver.runner.spawn(self._move_one(summary, patience))
+            if len(summaries) > 1 and self.driver.runner.recovers_concurrently:
+                self.driver.runner.spawn(self._advance_one(summary, patience))
             else:
-                await self._move_one(summary, patience)
+                await self._advance_one(summary, patience)
         await self.until_idle()
 
-    async def _move_one(self, summary: Summary, patience: float) -> None:
+    async def _advance_one(self, summary: Summary, patience: float) -> None:
         run_id = summary.run_id
         try:
-            report, claimed = await self.move(run_id, patience, ask_again=not patience)
+            report, claimed = await self.advance(run_id, patience, ask_again=not patience)
             if report is not None:
                 self.reports[run_id] = report
                 if claimed and report.status in ("running", "compensating"):
                     self.unfinished.add(run_id)
         except BaseException as error:
-            is_the_stores = isinstance(error, LedgerError) and not isinstance(error, LedgerCorrupt)
-            if is_the_stores or not isinstance(error, Exception):
+            is_outage = isinstance(error, LedgerError) and not isinstance(error, LedgerCorrupt)
+            if is_outage or not isinstance(error, Exception):
                 self.error = self.error or error
                 self.leave()
             else:
@@ -212,7 +213,7 @@ def _one_at_a_time(approver: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return aask if is_async(approver) else ask
 
 
-class _Rest(NamedTuple):
+class _Backoff(NamedTuple):
     """Makes a worker leave a run alone until it changes, or until the real time or the clock's time has come."""
 
     seq: int
@@ -220,12 +221,13 @@ class _Rest(NamedTuple):
     clock: float
 
 
-class Worker(_Mover):
+class Worker(_Recoverer):
     """One call of `work`, which polls the ledger and advances each run that is due."""
+
     def __init__(self, manager: RunManager, driver: Driver, stop: Stop | None, concurrency: int) -> None:
         super().__init__(manager, driver)
         self.stop, self.concurrency = stop, concurrency
-        self.resting: dict[str, _Rest] = {}
+        self.backoffs: dict[str, _Backoff] = {}
         self.next_look = 0.0
 
     def wake(self) -> None:
@@ -259,9 +261,11 @@ class Worker(_Mover):
             get_logger().error("the ledger cannot be read", error=type(error).__name__)
             return False
         listed = {summary.run_id for summary in summaries}
-        for run_id in [run_id for run_id in list(self.resting) if run_id not in listed]:
-            self.resting.pop(run_id, None)
-        wanted = [summary for summary in summaries if summary.run_id not in self.active and not self._rests(summary)]
+        for run_id in [run_id for run_id in list(self.backoffs) if run_id not in listed]:
+            self.backoffs.pop(run_id, None)
+        wanted = [
+            summary for summary in summaries if summary.run_id not in self.active and not self._is_backing_off(summary)
+        ]
         if not wanted:  # Runs that this worker cannot advance are not worth listing five times a second.
             self.next_look = monotonic() + min(len(summaries) * _PAUSE_PER_IDLE_RUN, _LONGEST_POLL)
         for summary in wanted:
@@ -270,23 +274,23 @@ class Worker(_Mover):
             if self.stopping:
                 break
             self.active[summary.run_id] = None
-            self.driver.runner.spawn(self._move_one(summary))
+            self.driver.runner.spawn(self._advance_one(summary))
         return bool(wanted)
 
-    def _rests(self, summary: Summary) -> bool:
-        rest = self.resting.get(summary.run_id)
+    def _is_backing_off(self, summary: Summary) -> bool:
+        backoff = self.backoffs.get(summary.run_id)
         return (
-            rest is not None
-            and rest.seq == summary.seq
-            and monotonic() < rest.real
-            and self.manager.clock.now() < rest.clock
+            backoff is not None
+            and backoff.seq == summary.seq
+            and monotonic() < backoff.real
+            and self.manager.clock.now() < backoff.clock
         )
 
-    async def _move_one(self, summary: Summary) -> None:
+    async def _advance_one(self, summary: Summary) -> None:
         manager, run_id = self.manager, summary.run_id
         seq, pause, until = summary.seq, _RETRY_BLOCKED, float("inf")
         try:
-            found, _ = await self.move(run_id, PATIENCE, ask_again=False)
+            found, _ = await self.advance(run_id, PATIENCE, ask_again=False)
             if found is None:
                 pause = _RETRY_ERROR
             else:
@@ -300,6 +304,6 @@ class Worker(_Mover):
         except BaseException as signal:
             self.error, self.leaving = signal, True
         finally:
-            self.resting[run_id] = _Rest(seq, monotonic() + pause, until)
+            self.backoffs[run_id] = _Backoff(seq, monotonic() + pause, until)
             del self.active[run_id]
             self.wake()

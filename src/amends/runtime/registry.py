@@ -269,19 +269,15 @@ def tightening_events(
 
     A definition that does not fit the run adds none, because the definition that does fit would then be refused.
     """
-    preconditions = specs_to_tighten(state, now, saga, local_values.tools, steps)
-    if not preconditions:
-        return preconditions
+    events = specs_to_tighten(state, now, saga, local_values.tools, steps)
+    if not events:
+        return events
     if saga is not None:
         options = (each for tool in saga.tools.values() for each in (tool, *tool.alternatives))
         provided = {name for each in options for name in each.unrecorded}  # A missing `provide` does not matter here.
-        return [] if saga_incompatibility(state, saga, {*provided, *SELF}) else preconditions
+        return [] if saga_incompatibility(state, saga, {*provided, *SELF}) else events
     tools = ((step, local_values.tools.get(step.declared.tool)) for step in _open_steps(state))
-    return (
-        []
-        if any(tool and step_incompatibility(step, tool, tool.scope_rules) for step, tool in tools)
-        else preconditions
-    )
+    return [] if any(tool and step_incompatibility(step, tool, tool.scope_rules) for step, tool in tools) else events
 
 
 def _open_steps(state: RunState, among: Iterable[Step] | None = None) -> Iterator[Step]:

@@ -28,7 +28,7 @@ class Runner(Protocol):
     """What a `Driver` needs in order to serve the engine's requests."""
 
     writes_here: bool  # A commit is written on the thread that asks for it.
-    moves_runs_together: bool  # Recovery may spawn several runs at once.
+    recovers_concurrently: bool  # Recovery may spawn several runs at once.
 
     def runs_here(self, invocation: Invocation, unattended: bool) -> bool:
         """Tells whether the driver's own thread makes the call. An `unattended` run has no caller to notice a hang."""
@@ -71,7 +71,7 @@ def standard_runners(pool: Pool, clock: Clock) -> tuple[Runner, Runner]:
 class _Standard(ABC):
     """Holds what the sync and async runners share."""
 
-    moves_runs_together = True
+    recovers_concurrently = True
 
     def __init__(self, pool: Pool, clock: Clock) -> None:
         self.pool, self.clock = pool, clock

@@ -102,6 +102,7 @@ class Submission:
 
 class SagaCall(Submission):
     """One call of `run` or `start` on an orchestrator."""
+
     def __init__(self, manager: RunManager, saga: Saga, input: object, run_id: str | None, context: Any) -> None:
         manager.registry.check_saga(saga)
         super().__init__(saga, input, run_id, context, manager.clock.now())

@@ -38,7 +38,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 async def shielded(work: Coroutine[Any, Any, object]) -> None:
     """Finishes `work` for a task that was cancelled. If it is cancelled again, it leaves and `work` goes on alone.
 
-    An anyio cancel scope cancels again at every `await`. That is no second interrupt, so anyio's own shield is used too.
+    An anyio cancel scope cancels again at every `await`. That is no second interrupt, so anyio's shield is used too.
     """
     task = start_task(asyncio.get_running_loop(), work)
     anyio = sys.modules.get("anyio")

@@ -9,7 +9,7 @@ from amends.adapters import Current, Tool, call_handler
 
 
 class _Bare(Current):
-    """Being a `Current` itself, it lets a test call a compensation or a hook directly too."""
+    """Runs tools with no ledger. It is a `Current`, so a test can call a compensation or a hook directly too."""
 
     @contextmanager
     def _inside(self, tool: Tool) -> Iterator[None]:

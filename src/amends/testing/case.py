@@ -7,12 +7,12 @@ from typing import Any
 from amends import DefinitionError, Proposal, Saga
 from amends.adapters import Amount
 
-Check = Callable[[Any, Any], object]  # (the state found, the state expected)
+Check = Callable[[Any, Any], object]  # A check takes the state found and the state expected.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """Give `saga` and its `input`, or an `agent` to run in a scope and its `tools`.
+    """One case to explore. Give `saga` and its `input`, or an `agent` to run in a scope and its `tools`.
 
     `observe()` returns the outside state that matters. `completed` and `compensated` replace the comparison of that
     state after such a run: each takes the state found and the one expected, and returns False or fails an assertion.
@@ -22,7 +22,7 @@ class Case:
     observe: Callable[[], Any]
     saga: Saga | None = None
     input: object = None
-    agent: Callable[..., Any] | None = None  # takes nothing, or the scope
+    agent: Callable[..., Any] | None = None  # It takes no argument, or the scope.
     tools: Sequence[Callable[..., Any]] = ()
     completed: Check | None = None
     compensated: Check | None = None

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 
 class FakeClock:
-    """Back-off and settle waits pass at once. A call's timeout, and the renewal of leases, still go by real time."""
+    """Makes back-off and settle waits pass at once. Timeouts and the renewal of leases still go by real time."""
 
     def __init__(self, start: float = 1_800_000_000.0) -> None:
         self._now = start

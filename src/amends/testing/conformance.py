@@ -18,13 +18,13 @@ with needs_extra("test"):
     import pytest
 
 T = TypeVar("T")
-_HOUR, _MOMENT = 3600.0, 0.001  # leases: one that outlasts any test, and one that `_wait_a_moment` outlasts
+_HOUR, _MOMENT = 3600.0, 0.001  # One lease outlasts any test, and `_wait_a_moment` outlasts the other.
 _KEY, _OTHER_KEY = ("charge", "order-1"), ("refund", "order-1")
 _RACERS = 8
 
 
 def _write(run_id: str, first: int, last: int, *, by: str = "", **fields: Any) -> Write:
-    """Events `first` to `last` of a run. With an owner, it keeps the lease unless told otherwise."""
+    """Returns a write of a run's events `first` to `last`. With an owner, it keeps the lease unless told otherwise."""
     records = [Record(f'{{"seq": {seq}, "by": "{by}"}}', f"hash-{seq}{by}") for seq in range(first, last + 1)]
     lease = fields.pop("lease", _HOUR if fields.get("owner") else None)
     claims, frees = fields.pop("claims", ()), fields.pop("frees", ())
@@ -238,7 +238,7 @@ class LedgerConformance:
         _stores(ledger, _write("a", 1, 2, status="completed", claims=[_KEY]))
         runs = ledger.runs()
         _expect((ledger.prune(runs), ledger.prune(runs)), (1, 0))
-        started_at = _read(ledger, "a").summary.started_at and runs[0].started_at  # a store need not keep it
+        started_at = _read(ledger, "a").summary.started_at and runs[0].started_at  # A ledger need not keep it.
         _expect(_read(ledger, "a"), (tombstone("a", 2, "head-2", started_at).summary, []))
         _expect((ledger.runs(), _claim(ledger, "a", "one")), ([], False))
         _rejects(ledger, _write("a", 1, 1))

@@ -64,9 +64,9 @@ class _Explorer:
         self.judge(play)
 
     def search(self, pairs: bool) -> None:
-        """A point gets its faults on top of the first schedule to reach it: a compensation needs a turning back."""
+        """Tries each point's faults on top of the first schedule to reach it: a compensation needs an earlier fault."""
         self._check_repeatable()
-        queue: deque[tuple[Faults, bool]] = deque([((), False)])  # with whether it is a pair
+        queue: deque[tuple[Faults, bool]] = deque([((), False)])  # Each schedule comes with whether it is a pair.
         tried: set[frozenset[str]] = set()
         reached: set[str] = set()
         later_pairs: list[Faults] = []
@@ -134,7 +134,7 @@ class _Explorer:
         return None
 
     def _completed_state(self, play: Play) -> Any:
-        """A run that took an alternative or skipped a step is compared with one that was plainly refused there."""
+        """Returns the state to expect. A run that did without an action is compared with one where it was refused."""
         route = frozenset(play.detours)
         if route not in self._completed_states:
             model = play if route == set(play.faults) else self._play(play.detours)
@@ -153,7 +153,10 @@ class _Explorer:
 
 
 def _last_moment_to_turn_back(play: Play) -> Iterator[str]:
-    """So the last step is compensated too, and so is whatever a lookup found or an alternative made."""
+    """Yields the latest fault that turns the run back, so that every step is compensated in some schedule.
+
+    That includes the last step, and whatever a lookup found or an alternative made.
+    """
     if play.report.status != "completed" or UNDO in play.faults:
         return
     steps = play.report.steps

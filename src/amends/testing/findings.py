@@ -14,11 +14,11 @@ _MOST_LISTED = 10
 
 @dataclass(frozen=True)
 class Finding:
-    """What one schedule came to. `faults` is what `explore(replay=)` takes."""
+    """The outcome of one schedule. `faults` is what `explore(replay=)` takes."""
 
     faults: tuple[str, ...]
     summary: str
-    detail: str = field(repr=False)  # a diff of the state, or a traceback
+    detail: str = field(repr=False)  # It is a diff of the state, or a traceback.
     report: Report = field(repr=False)
     history: list[Entry] = field(repr=False)
 
@@ -28,7 +28,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Exploration:
-    """`problems` and `needs_person` have the shortest schedule first. Needing a person is no problem."""
+    """What `explore` found. Each list has the shortest schedule first. A run that needs a person is not a problem."""
 
     schedules: int
     problems: list[Finding]

@@ -1,4 +1,4 @@
-"""One schedule, from a fresh world until nothing moves without a person."""
+"""Playing one schedule of faults, from a fresh world until the run is final or needs a person."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,11 +15,11 @@ from amends.testing.timeline import Loops, Timeline
 
 T = TypeVar("T")
 RUN_ID = "explored"
-_ROUNDING = 0.001  # a report's times are not exact
+_ROUNDING = 0.001  # A report's times are not exact.
 
 
 class Play:
-    """Once made, it has been played."""
+    """Plays a schedule in its constructor, and keeps the states, the report and the history."""
 
     def __init__(self, case: Case, faults: Faults, loops: Loops) -> None:
         self.case, self.faults = case, faults
@@ -33,7 +33,7 @@ class Play:
             self._survive(self._begin)
             self.report = self._settle()
             if UNDO in faults and self.report.status == "completed":
-                with suppress(DecisionError):  # it is past a pivot
+                with suppress(DecisionError):  # The run is past a pivot.
                     self._process.orchestrator.undo(RUN_ID, by="explore")
                     self.undone, self.report = True, self._settle()
             self._timeline.land_all()
@@ -56,13 +56,13 @@ class Play:
 
     @property
     def later_points(self) -> list[Point]:
-        """Those after the last fault."""
+        """The points that the run passed after the last fault."""
         last = max((number for number, point in enumerate(self.points) if point.struck_by), default=-1)
         return [point for point in self.points[last + 1 :] if not self.undone or point.kind == "compensation"]
 
     @property
     def detours(self) -> Faults:
-        """Plain refusals of the actions that a completed run went on without."""
+        """A refusal or a rejection for each action that a completed run went on without."""
         done = {(step.name, step.tool) for step in self.report.steps.values() if step.status == "succeeded"}
         return tuple(
             point.fault(REJECTION if point.is_approval else REFUSAL)
@@ -93,15 +93,15 @@ class Play:
         assert case.agent is not None
         scope = orchestrator.scope(RUN_ID, context=case.context, independent=True)
         agent = partial(case.agent, scope) if _takes_an_argument(case.agent) else case.agent
-        with suppress(Exception), scope:  # the report says what became of it
+        with suppress(Exception), scope:  # The report says what became of it.
             self._timeline.loops.call(agent)
 
     def _survive(self, work: Callable[[], T]) -> T | None:
-        """Starts another process if this one crashes."""
+        """Does `work`, and starts another process if this one crashes."""
         process, result = self._process, None
         try:
             result = work()
-        except BaseException as error:  # an agent's framework may have wrapped the crash
+        except BaseException as error:  # An agent's framework may have wrapped the crash.
             if not process.dead or isinstance(error, KeyboardInterrupt):
                 raise
         process.await_calls()
@@ -113,7 +113,7 @@ class Play:
         return result
 
     def _settle(self) -> Report:
-        """Does what a worker would. One that only asks a silent lookup again gets nowhere."""
+        """Recovers the run as a worker would, until it is final, needs a person, or only repeats a silent lookup."""
         before = None
         for _ in range(MOST_TRIES * 10):
             report = self._process.orchestrator.report(RUN_ID)

@@ -17,7 +17,7 @@ from amends.testing.timeline import Timeline
 
 LEASE = 30.0
 MOST_TRIES = 200
-_MAY_SAY_NO = ("check", "approval", "policy")  # by raising, too
+_MAY_SAY_NO = ("check", "approval", "policy")  # These hooks may refuse a call by raising, which is not a problem.
 
 
 class Crash(BaseException):
@@ -44,10 +44,10 @@ class _Connection:
 
 
 class Process:
-    """`errors` gets what a step's own functions last did wrong, by step, kind and hook."""
+    """One life of an orchestrator. `errors` gets the last error of a step's own functions, by step, kind and hook."""
 
     dead = False
-    endless: str | None = None  # a step that is tried without end
+    endless: str | None = None  # It names a step that is tried without end.
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Process:
             raise Crash
 
     def await_calls(self) -> None:
-        """An agent's other calls are real, and a crash does not stop them."""
+        """Waits for an agent's other calls, because they are real and a simulated crash does not stop them."""
         with self._quiet:
             self._quiet.wait_for(lambda: not self._invocations)
 
@@ -124,7 +124,7 @@ class Process:
     async def _strike(
         self, what: str, invocation: StepInvocation, caller: Caller, function: Callable[[], Any], is_async: bool
     ) -> NoReturn:
-        """The errors are raised where the function's own would be, so that `classify` and `fails_on` see them."""
+        """Injects a fault. It raises where the function would, so that `classify` and `fails_on` see the error."""
         if what == faults.REFUSAL:
             raise Failed("the service refused (injected)")
         if what == faults.LATE:
@@ -145,5 +145,5 @@ class Process:
 
 
 def _is_the_call(invocation: StepInvocation, function: Callable[[], Any]) -> bool:
-    """An attempt also calls hooks, and functions that provide its clients."""
+    """Tells an attempt's action or compensation from the hooks and `provide` functions that it also calls."""
     return getattr(partial(function).func, "__self__", None) is invocation.call.function

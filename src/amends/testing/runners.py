@@ -14,7 +14,7 @@ from amends.testing.timeline import Timeline
 
 
 class FaultyProcess(Protocol):
-    """It makes the calls, with their faults, and may die of one."""
+    """Makes the calls, with their faults, and may die of one."""
 
     timeline: Timeline
 
@@ -32,7 +32,7 @@ class _VirtualTimeRunner:
     """Gives calls to the process, and moves the timeline in place of sleeping. The rest is a standard runner's."""
 
     writes_here = True
-    moves_runs_together = False
+    recovers_concurrently = False
 
     def __init__(self, process: FaultyProcess, standard: Runner) -> None:
         self._process, self._timeline, self._standard = process, process.timeline, standard
@@ -61,7 +61,7 @@ class _VirtualTimeRunner:
 
 
 class _OrderedRunner(_VirtualTimeRunner):
-    """A branch runs only while its saga waits for it, and gives way before each attempt, so that attempts overlap."""
+    """Runs a branch only while its saga waits for it. A branch gives way before each attempt, so attempts overlap."""
 
     _in_branch = False
 

@@ -1,4 +1,4 @@
-"""Faults, and the places in a run where they can strike. A fault is its own description, so it can be pasted."""
+"""Injected faults, and the points in a run where they strike. A fault is its own description, so it can be pasted."""
 
 import threading
 from collections import Counter

@@ -14,13 +14,13 @@ from amends.testing.clock import FakeClock
 
 
 class Loops:
-    """Async functions all run on one loop, which outlasts crashes so that the world's clients stay usable."""
+    """Runs async functions on one loop, which outlasts crashes so that the world's clients stay usable."""
 
     def __init__(self) -> None:
         self._usual, self._spare = Pool(), Pool()
 
     def free(self) -> asyncio.AbstractEventLoop:
-        """A loop that the calling thread can block on."""
+        """Returns a loop that the calling thread can block on."""
         loop = self._usual.loop()
         return self._spare.loop() if running_loop() is loop else loop
 
@@ -42,12 +42,12 @@ class Loops:
 async def _caught(awaitable: Awaitable[Any]) -> tuple[bool, Any]:
     try:
         return False, await awaitable
-    except BaseException as error:  # it is the waiting thread's, and must not stop the loop
+    except BaseException as error:  # It belongs to the waiting thread, and must not stop the loop.
         return True, error
 
 
 class Timeline(FakeClock):
-    """It does not pass a request's time before that has landed."""
+    """A fake clock that lands each late request before it moves past that request's time."""
 
     def __init__(self, loops: Loops) -> None:
         super().__init__()
@@ -73,6 +73,6 @@ class Timeline(FakeClock):
     def _land(self, time: float) -> None:
         while self._on_their_way and self._on_their_way[0][0] <= time:
             _, context, request = self._on_their_way.pop(0)
-            with suppress(Exception):  # nobody is listening any more
+            with suppress(Exception):  # Nobody is waiting for its reply any more.
                 context.run(self.loops.call, request)
         self._now = max(self._now, time)

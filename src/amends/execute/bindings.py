@@ -20,7 +20,7 @@ class LocalValues:
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # It has the unrecorded arguments, by step.
     results: dict[str, Any] = field(default_factory=dict)  # It has the results that could not be stored, by step.
     errors: dict[str, BaseException] = field(default_factory=dict)
-    secrets: dict[str, set[str]] = field(default_factory=dict, repr=False)  # A step's are kept after an error.
+    secrets: dict[str, set[str]] = field(default_factory=dict, repr=False)  # An error keeps its step's secrets.
 
     # The unrecorded arguments of calls that may have no step yet, by the identity of their stored arguments.
     arriving: dict[int, dict[str, Any]] = field(default_factory=dict, repr=False)

@@ -18,13 +18,14 @@ from amends.errors import DefinitionError, Transient
 from amends.execute.bindings import Bindings, View
 from amends.execute.error_info import error_info, stated_ending, unchain
 
-Caller = Callable[[Callable[[], Any], bool], Awaitable[Any]]  # (the bound function, whether it is async)
+# A caller takes a bound function, and whether that is async.
+Caller = Callable[[Callable[[], Any], bool], Awaitable[Any]]
 
 
 class Invocation:
-    """`runs_user_code` is false when it can be served on the spot. It never raises: even an interrupt is a reply."""
+    """Serves one `Invoke`. It never raises: even an interrupt becomes a reply."""
 
-    runs_user_code = True
+    runs_user_code = True  # If it is false, the driver can serve the request on the spot.
     is_async = False
     timeout: float | None = DEFAULT_TIMEOUT
     has_own_timeout = False
@@ -56,7 +57,7 @@ class Invocation:
             unchain(error, self.handling)
             return self.failure(stated_ending(error) or "unknown", error)
         finally:
-            here._in_step = False  # a task that the step left behind still has `here` in its context
+            here._in_step = False  # A task that the step left behind still has `here` in its context.
             call_handler.reset(token)
 
     def _deadline(self, timeout: float) -> float:
@@ -91,13 +92,15 @@ class Invocation:
 
 
 class ObserverInvocation(Invocation):
+    """Calls one of the orchestrator's observers: `policy`, `approver`, `on_event` or `on_attention`."""
+
     def __init__(self, bindings: Bindings, request: Invoke, view: View) -> None:
         super().__init__(bindings, request, view)
         self.observer = bindings.observers[request.hook]
         self.is_async = is_async(self.observer)
-        self.is_part_of_step = request.hook == "policy"  # the others only watch or answer, and may run a saga
+        self.is_part_of_step = request.hook == "policy"  # The others only watch or answer, and may run a saga.
         if request.hook == "approver":
-            self.timeout = None  # it may be a person at a prompt
+            self.timeout = None  # It may be a person at a prompt.
 
     def delay(self, error: BaseException | None) -> float | None:
         """A policy that raises `Transient` is asked again, on the default schedule."""

@@ -30,7 +30,7 @@ def contain_exit(reply: Reply) -> None:
 
 
 class BackgroundCall:
-    """An attempt is recorded when it ends, even if nobody waits for it any more. `commit` is then called."""
+    """One call on another thread or task. If its waiter has left, the call records its outcome and calls `commit`."""
 
     reply: Reply | None = None
     begun = False

@@ -56,7 +56,7 @@ class LiveRun(Run):
         super().__init__(state, settings, now, worker)
         self.lock = threading.Lock()
         self.released = worker is None
-        self.cancels: dict[str, Callable[[], object]] = {}  # Each cancels the async action of the step it is under.
+        self.cancels: dict[str, Callable[[], object]] = {}  # Each cancels an async action, by its step's name.
         self.callers: list[asyncio.AbstractEventLoop] = []  # It has the loop of each task that is inside a tool call.
         self._adopt(stored)
         if stored is None:

@@ -155,12 +155,12 @@ class Step(Struct, eq=False):
             case ev.Intent():
                 self._begin(call, event, position)
             case ev.Outcome() | ev.OwnerLost() | ev.Delayed():
-                call = self._hear(event)
+                call = self._apply_to_attempt(event)
             case ev.LookedUp():
                 call.look(event, position)
                 self.external_id = event.external_id or self.external_id
             case ev.NotAttempted():
-                self._hold_back(call, event)
+                self._apply_not_attempted(call, event)
             case ev.ApprovalRequested():
                 call.approval, call.approver, call.key, call.cost = event, None, event.key, event.cost
                 call.approvals += 1
@@ -204,7 +204,7 @@ class Step(Struct, eq=False):
         if intent.target is not None:
             self.target = intent.target
 
-    def _hear(self, event: ev.Outcome | ev.OwnerLost | ev.Delayed) -> CallState:
+    def _apply_to_attempt(self, event: ev.Outcome | ev.OwnerLost | ev.Delayed) -> CallState:
         found = self.find_attempt(event.attempt)
         assert found is not None
         call, attempt = found
@@ -220,7 +220,7 @@ class Step(Struct, eq=False):
             attempt.deadline = event.deadline
         return call
 
-    def _hold_back(self, call: CallState, event: ev.NotAttempted) -> None:
+    def _apply_not_attempted(self, call: CallState, event: ev.NotAttempted) -> None:
         if event.arguments is not None:
             self.arguments = event.arguments
         if call.verdict is not None:

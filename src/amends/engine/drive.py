@@ -134,7 +134,7 @@ def is_due_soon(planned: NextAction, now: float) -> bool:
 
 
 def _spawn(run: Run, name: str, planned: NextAction, level: Level) -> Procedure[None]:
-    beside = _work_beside(run, name, planned, run.rebases)
+    beside = _advance_in_parallel(run, name, planned, run.rebases)
     try:
         run.busy[name] = level
         yield Spawn(beside)
@@ -146,7 +146,7 @@ def _spawn(run: Run, name: str, planned: NextAction, level: Level) -> Procedure[
         raise
 
 
-def _work_beside(run: Run, name: str, first: NextAction, rebases: int) -> Procedure[None]:
+def _advance_in_parallel(run: Run, name: str, first: NextAction, rebases: int) -> Procedure[None]:
     """Advances one step in parallel with others. It stops after a rebase, which can take the step's turn away."""
     try:
         while (

@@ -41,7 +41,7 @@ def _plan(rules: StepSpec, kind: Kind, has_policy: bool, can_lapse: bool) -> tup
     hooks, can_lapse = call.hooks, can_lapse or rules.pivot or kind == "compensation"
     has_cost = "cost" in hooks or call.cost is not None
     until_approval: list[tuple[Check, bool]] = [
-        (Preconditions._check_standing, can_lapse),
+        (Preconditions._check_without_hooks, can_lapse),
         (Preconditions._fill_arguments, "arguments" in hooks),
         (Preconditions._take_custom_key, "idempotency_key" in hooks),
         (Preconditions._estimate_cost, "cost" in hooks),
@@ -53,7 +53,7 @@ def _plan(rules: StepSpec, kind: Kind, has_policy: bool, can_lapse: bool) -> tup
         (Preconditions._reread, "reread" in hooks),
         (Preconditions._guard_with_snapshot, call.guarded_by_snapshot and "reread" not in hooks),
         (Preconditions._ask_check, "check" in hooks),
-        (Preconditions._check_standing, can_lapse),  # The checks before it took time.
+        (Preconditions._check_without_hooks, can_lapse),  # The checks before it took time.
     ]
     return [check for check, applies in until_approval if applies], [
         check for check, applies in after_approval if applies
@@ -152,7 +152,7 @@ class Preconditions:
         run.targets_in_use.add(self.target)
         self.holds_target = True
 
-    def _check_standing(self) -> None:
+    def _check_without_hooks(self) -> None:
         """Checks the preconditions that need no user code, such as deadlines, which can lapse with time alone."""
         run, step, call = self.run, self.step, self.call
         rules, now = call.rules, run.now
@@ -249,13 +249,13 @@ class Preconditions:
             if effect.after is None or "error" in effect.after:
                 message = "its target has changed since its snapshot, and nothing shows that the step alone changed it"
                 changes = conflicts.diff(self.step.snapshot, reading.get("value"))
-                raise self._hold_back(ev.ConflictFound, message, seen=[reading], diff=changes)
+                raise self._record_unmet(ev.ConflictFound, message, seen=[reading], diff=changes)
             raise self._conflict(reading, conflicts.diff(effect.after.get("value"), reading.get("value")))
 
     def _check_snapshot_is_current(self, seen: Any, found: Any) -> None:
         if "conflict" not in self.call.forced and conflicts.snapshot_was_undone(self.run.state, self.step):
             message = "it landed late, and its snapshot may hold a change that the run has undone since"
-            raise self._hold_back(
+            raise self._record_unmet(
                 ev.ConflictFound, message, seen=[seen], diff=conflicts.diff(self.step.snapshot, found)
             )
 
@@ -288,26 +288,26 @@ class Preconditions:
         if kind == "action":
             run.replies[step.name] = reply
         if reply.ending == "paused" and kind == "action":
-            raise self._hold_back(ev.HookPaused, error.message)
+            raise self._record_unmet(ev.HookPaused, error.message)
         message = f"its {hook} failed: {error.message}"
         if reply.delay is not None and (reply.ending == "transient" or (hook in _READS and reply.ending != "failed")):
             raise self._postpone(message, run.now + reply.delay, error.traceback)
         reason: ev.Precondition = "check" if hook == "check" else "denied" if hook in ("policy", "approval") else "hook"
-        raise self._hold_back(ev.Refused, message, error.traceback, reason=reason)
+        raise self._record_unmet(ev.Refused, message, error.traceback, reason=reason)
 
     def _refuse(self, reason: ev.Precondition, message: str) -> PreconditionUnmet:
-        return self._hold_back(ev.Refused, message, reason=reason)
+        return self._record_unmet(ev.Refused, message, reason=reason)
 
     def _postpone(self, message: str, until: float, traceback: str | None = None) -> PreconditionUnmet:
-        return self._hold_back(ev.Postponed, message, traceback, retry_at=until)
+        return self._record_unmet(ev.Postponed, message, traceback, retry_at=until)
 
     def _conflict(self, found: Any, changes: tuple[ev.Change, ...]) -> PreconditionUnmet:
         if self.call.doubts:
             message = "its target has changed, perhaps by the attempt whose reply was lost"
-            return self._hold_back(ev.ConflictFound, message, seen=[found])
-        return self._hold_back(ev.ConflictFound, "someone else has changed its target", seen=[found], diff=changes)
+            return self._record_unmet(ev.ConflictFound, message, seen=[found])
+        return self._record_unmet(ev.ConflictFound, "someone else has changed its target", seen=[found], diff=changes)
 
-    def _hold_back(
+    def _record_unmet(
         self, event: type[ev.NotAttempted], message: str, traceback: str | None = None, **more: Any
     ) -> PreconditionUnmet:
         """Records why the attempt is not made, and returns the exception to raise."""

@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from amends.core import events as ev
 from amends.core.attempts import Attempt
 from amends.core.call import CallState
-from amends.core.decisions import fitting, why_no_undo
+from amends.core.decisions import fitting, has_correctable_result, why_no_undo
 from amends.core.next_action import NextAction
 from amends.core.scheduler import Scheduler
 from amends.core.spec import Compensability, StepSpec
@@ -69,7 +69,7 @@ def todos(
         commands = {str(choice): command(ledger, "resolve", run_id, name, choice) for choice in fitting(state, planned)}
         text = _problem_text(state, state.steps[name], planned)
         stuck.append(Todo(step=name, reason=str(planned.problem), text=text, commands=commands))
-    overdue, ways_on = list(_overdue(state, now)), [] if stuck else list(_ways_on(scheduler, ledger))
+    overdue, to_continue = list(_overdue(state, now)), [] if stuck else list(_ways_to_continue(scheduler, ledger))
 
     def to_approve(request: ev.ApprovalRequested) -> Todo:
         approval = _approval(run_id, context, request, rules_of(request.step))
@@ -86,7 +86,7 @@ def todos(
         found += deepcopy(stuck)
         named = {todo.step for todo in found}
         found += deepcopy([todo for todo in overdue if todo.step not in named])
-        return found or deepcopy(ways_on)
+        return found or deepcopy(to_continue)
 
     return listed
 
@@ -140,7 +140,7 @@ def _ways_to_correct(state: RunState, step: Step) -> str:
     return "".join(
         f" If the result of {each.name} is missing or wrong, first resolve {each.name} as happened, with --result."
         for each in used
-        if each.result_is_correctable and not each.rules.returns_nothing
+        if has_correctable_result(each)
     )
 
 
@@ -162,7 +162,7 @@ def _overdue(state: RunState, now: float) -> Iterator[Todo]:
             yield Todo(step=name, reason="running", text=_still_running(name, attempt))
 
 
-def _ways_on(scheduler: Scheduler, ledger: str | None) -> Iterator[Todo]:
+def _ways_to_continue(scheduler: Scheduler, ledger: str | None) -> Iterator[Todo]:
     """Yields what would continue a run that waits for its caller or a worker, rather than for a decision."""
     state = scheduler.state
     undo = {} if why_no_undo(state) else {"undo": command(ledger, "undo", state.id)}

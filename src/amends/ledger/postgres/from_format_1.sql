@@ -1,7 +1,7 @@
 -- Runs, events and keys stay as they are. No table is added, so the grants that roles have are still enough.
 
 ALTER TABLE {schema}.amends_format ADD COLUMN identity text;
-LOCK {schema}.runs IN EXCLUSIVE MODE;  -- waits for the writes of format 1 that are under way
+LOCK {schema}.runs IN EXCLUSIVE MODE;  -- This waits for the writes of format 1 that are under way.
 DROP FUNCTION
     {schema}.adopt, {schema}.prune, {schema}.renew, {schema}.claim, {schema}.write_all, {schema}.write,
     {schema}.lock_keys, {schema}.make_durable, {schema}.clock;

@@ -70,7 +70,7 @@ BEGIN
     -- An unanswered call that was still running has ended by now: the attempt above waited for its lock.
     SELECT * INTO old FROM {schema}.runs WHERE run_id = run FOR UPDATE;
     IF again AND base = new_seq AND lease IS NULL AND old.owner IS DISTINCT FROM writer THEN
-        RETURN NULL;  -- all that it asked was to let go of the run
+        RETURN NULL;  -- The write only asked to release the run.
     ELSIF again AND base < new_seq AND (old.head = new_head OR EXISTS (
         SELECT FROM {schema}.events WHERE run_id = run AND seq = new_seq AND hash = hashes
     )) THEN
@@ -167,7 +167,7 @@ BEGIN
             WHEN old.status = 'pruned' THEN CASE WHEN old.seq > new.seq THEN 'present' ELSE 'differs' END
             -- Of a run that was pruned over there, only the end is known. The copy here must not go on from before it.
             WHEN new.status = 'pruned' THEN CASE WHEN old.seq > new.seq THEN 'present' ELSE 'differs' END
-            WHEN NOT EXISTS (  -- an event's hash covers all the events before it
+            WHEN NOT EXISTS (  -- An event's hash covers all the events before it.
                 SELECT FROM {schema}.events
                 WHERE run_id = new.run_id AND seq >= shared
                     AND item -> 'records' -> (shared - 1) ->> 1 = ANY (string_to_array(hash, chr(30)))

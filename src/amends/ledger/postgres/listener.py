@@ -8,7 +8,7 @@ import psycopg
 
 from amends.ledger.postgres.database import Connection, Database
 
-_LOOK_UP = 0.25  # The listener checks whether to stop after this many seconds.
+_STOP_CHECK = 0.25  # The listener checks whether to stop after this many seconds.
 _RECONNECT = 1.0
 
 
@@ -43,4 +43,4 @@ class Listener:
         while self._wanted:
             if heard:
                 self._wake()
-            heard = bool(list(connection.notifies(timeout=_LOOK_UP, stop_after=1)))
+            heard = bool(list(connection.notifies(timeout=_STOP_CHECK, stop_after=1)))

@@ -119,15 +119,15 @@ class Connection:
 
 def _before_fork() -> None:
     """Closes every connection, since SQLite's locks do not survive a fork. Both processes reconnect on next use."""
-    _hold(_registry)
+    _acquire(_registry)
     connections = list(_connections)
-    _hold(*(connection.lock for connection in connections))
+    _acquire(*(connection.lock for connection in connections))
     for connection in connections:
         connection.disconnect()
-    _hold(opening)
+    _acquire(opening)
 
 
-def _hold(*locks: threading.Lock) -> None:
+def _acquire(*locks: threading.Lock) -> None:
     # This runs wholly in C, so that no interrupt can leave an acquired lock out of the list.
     _held.extend(filter(methodcaller("acquire"), locks))
 

@@ -45,7 +45,7 @@ def not_called(tool: str, why: str) -> str:
 
 
 def already_happened(step: str, result: Any) -> str:
-    """Returns the words for a call that equals an earlier one. `result` is the earlier one's, in its stored form."""
+    """Returns the words for a call that equals an earlier one. `result` is the earlier one's, as plain JSON."""
     return _equals(step, f"already happened, with the result {shown(result, _LONGEST_RESULT)}")
 
 
@@ -91,7 +91,7 @@ def result_not_stored(step: str) -> str:
 
 
 def result_partly_stored(step: str, recorded: Any) -> str:
-    """Returns the words for a replayed call. `recorded` is what its `record` hook kept, in its stored form."""
+    """Returns the words for a replayed call. `recorded` is what its `record` hook kept, as plain JSON."""
     return (
         f"{step} already happened, but only this much of its result is stored: {shown(recorded, _LONGEST_RESULT)}."
         " Do not call it again."

@@ -1,8 +1,8 @@
 """The record of one attempt, and the table of its state transitions.
 
 A call keeps every attempt that it has made. `News` is anything learnt about an attempt: a reply, a timeout, a lookup's
-answer or a person's word. It changes that attempt alone, however late it comes, and everything else that is known of
-the call is worked out from the list of attempts.
+answer or a person's word. It changes only the attempts that it is about, however late it comes. Everything else that
+is known of the call is worked out from the list of attempts.
 """
 
 from typing import Literal

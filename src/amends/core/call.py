@@ -109,11 +109,11 @@ class CallState(Struct, eq=False):
             return ended
         effect = self.effect
         key = self.key if effect is None else effect.key
-        is_alone = len(self._candidates(key)) < 2
-        if is_alone and effect is not None and not effect.number:  # Its only candidate made the effect that was seen.
+        key_used_once = len(self._candidates(key)) < 2
+        if key_used_once and effect is not None and not effect.number:  # That attempt made the effect that was seen.
             return [each for each in ended if each.key != key]
-        is_once = is_alone or effect is None or self.rules.idempotent
-        return [each for each in ended if each.overtaken or not (each is effect or (is_once and each.key == key))]
+        key_excuses = key_used_once or effect is None or self.rules.idempotent  # No attempt under the key is extra.
+        return [each for each in ended if each.overtaken or not (each is effect or (key_excuses and each.key == key))]
 
     def attempt(self, number: int) -> Attempt | None:
         for attempt in reversed(self.history):

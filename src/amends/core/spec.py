@@ -110,7 +110,10 @@ class StepSpec(
         return "target" in self.action.hooks or (undoing is not None and undoing.restores_snapshot)
 
     def tightened_by(self, today: "StepSpec") -> "StepSpec":
-        """Returns the rules that the run began with, plus any precondition or longer wait that `today` adds."""
+        """Returns the rules that the run began with, plus any precondition or longer wait that `today` adds.
+
+        A fee, a window, a key's lifetime and `reread=False` describe the service as it is now, so today's apply.
+        """
         undoing, others = self.compensation, zip(self.alternatives or (), today.alternatives or (), strict=False)
         return replace(
             self,

@@ -43,6 +43,7 @@ class ScopeEntry:
     owed: dict[str, dict[str, None]] = field(default_factory=dict)
     last_with_id: dict[str, int] = field(default_factory=dict)  # Each call id last meant the step at this index.
     told: set[str] = field(default_factory=set)  # A caller has had the outcome of each of these steps.
+    postponed: set[str] = field(default_factory=set)  # A caller has been told to try each of these steps again later.
 
     def take_up(self, fingerprint: str, name: str) -> bool:
         """Removes a step from `owed`, and returns whether it was there, so that only one caller gets it."""
@@ -102,9 +103,11 @@ def _worth_another_try(step: Step, entry: ScopeEntry) -> bool:
 
 
 def _is_sibling(step: Step, call: ToolCall, entry: ScopeEntry) -> bool:
-    """Whether the step is an equal call, made beside this one under another call id, and not yet attempted."""
+    """Whether the step is an equal call, made beside this one under another call id, and not yet tried."""
+    if step.serial or step.name in entry.postponed:
+        return False
     other_id = call.call_id is not None and bool(step.call_ids) and call.call_id not in step.call_ids
-    return other_id and step.added_in == entry.number and step.action.verdict is None and not step.serial
+    return other_id and step.added_in == entry.number and step.action.verdict is None
 
 
 def _from_earlier_entry(equals: list[Step], entry: ScopeEntry, call: ToolCall) -> Match | None:

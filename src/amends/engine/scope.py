@@ -59,6 +59,8 @@ def call_tool(run: Run, entry: ScopeEntry, call: ToolCall, matched: Callable[[St
             step = run.state.steps[name]
             if step.revision == seen and (call.proposal or not works or name in run.busy or not _can_act(run, name)):
                 break
+        if (step.action.retry_at or 0.0) > run.now:
+            entry.postponed.add(name)
         if not (found.ambiguous or call.proposal):
             entry.counted[call.fingerprint] += 1
             if step.action.verdict is not None:

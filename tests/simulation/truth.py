@@ -59,6 +59,7 @@ def _is_accounted_for(record, slot, step):
         # Its caller died before anything came of it, and the agent that came back did not ask again.
         # A pause counts as nothing only once a caller has taken the call up again.
         story = " ".join(each.get("outcome", each["type"]) for each in record.events_of(step.name))
+        story = story.replace(" spec_tightened", "")  # a deploy is nothing that came of the call
         dropped = {*story.replace("paused rejoined", "").split()} <= {"step_added", "rejoined", "intent", "withdrawn"}
         # Carrying a scope on past its pivot commits it as it is: the person's report lists the calls never made.
         if dropped or record.has(problem="pivot"):

@@ -10,6 +10,7 @@ from amends import (
     AmendsError,
     Compensation,
     Failed,
+    KeyReused,
     MemoryLedger,
     Orchestrator,
     OutcomeUnknown,
@@ -204,3 +205,31 @@ def test_a_retried_compensation_gets_a_new_key_if_the_old_one_may_have_been_spen
 
     orchestrator.resolve("r", "seat", "retry", by="support")
     assert (orchestrator.run(saga, run_id="r", check=False).status, held) == ("compensated", [])
+
+
+def test_a_repeat_is_not_made_under_a_key_that_a_late_success_has_just_taken():
+    booked, sent, lands = [], threading.Event(), threading.Event()
+
+    @compensable(compensate=lambda: None, lookup=lambda: None, retry=1, idempotency_key=lambda: "seat 1A")
+    def book():
+        if not sent.is_set():
+            sent.set()
+            assert lands.wait(PATIENCE)
+        booked.append("seat")
+
+    def chat():
+        with Orchestrator(ledger, clock=clock).scope("r", atomic=False):
+            book()
+
+    ledger, clock = MemoryLedger(), FakeClock()
+    former_owner = in_thread(chat)
+    assert sent.wait(PATIENCE)
+    clock.advance(31)
+    with Orchestrator(ledger, clock=clock, tools=[book]).scope("r", atomic=False):
+        with pytest.raises(Failed):
+            book()
+        lands.set()
+        assert isinstance(former_owner.exception(PATIENCE), RunBusy)
+        with pytest.raises(KeyReused):
+            book()
+    assert booked == ["seat"]

@@ -134,7 +134,7 @@ class RunState:
         step.arguments, step.fingerprint, step.on_demand = event.arguments, event.fingerprint, not event.deferred
         step.target, step.code, step.action.key = event.target, event.code, event.key
         step.asked_target, step.subject, step.captured = event.target, event.subject, event.captured
-        if event.key is not None:
+        if event.key is not None and not self.holder_of((event.tool, event.key)):  # A late outcome may have taken it.
             self.by_key[event.tool, event.key] = step
         if event.deferred and self.phase == "committed":
             self.epoch, self.finished = self.epoch + 1, None

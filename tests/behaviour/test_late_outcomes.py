@@ -16,6 +16,7 @@ from amends import (
     OutcomeUnknown,
     RunBusy,
     Saga,
+    SagaFailed,
     compensable,
     current,
 )
@@ -23,7 +24,8 @@ from amends.testing import FakeClock
 from support.processes import PATIENCE, eventually, in_thread
 
 
-def test_a_late_success_beside_the_equal_call_made_in_its_place_is_reported():
+@pytest.mark.parametrize("before_the_repeat", [False, True])
+def test_a_late_success_beside_the_equal_call_made_in_its_place_is_reported(before_the_repeat):
     booked, sent, lands = [], threading.Event(), threading.Event()
 
     @compensable(compensate=lambda: None, lookup=lambda: None, retry=1)
@@ -42,9 +44,12 @@ def test_a_late_success_beside_the_equal_call_made_in_its_place_is_reported():
     assert sent.wait(PATIENCE)
     clock.advance(31)
     orchestrator = Orchestrator(ledger, clock=clock, tools=[book])
-    with orchestrator.scope("r"):
+    with pytest.raises(SagaFailed) if before_the_repeat else contextlib.nullcontext(), orchestrator.scope("r"):
         with pytest.raises(Failed):
             book()
+        if before_the_repeat:
+            lands.set()
+            former_owner.exception(PATIENCE)
         book()
     lands.set()
     assert isinstance(former_owner.exception(PATIENCE), RunBusy)

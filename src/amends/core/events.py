@@ -146,6 +146,7 @@ class StepAdded(Event, kw_only=True):
     key: str | None = None
     target: str | None = None
     subject: str | None = None  # If a target is too wide, this digest narrows which failures the call makes good.
+    replaces: str | None = None  # This equal call had failed with no reply, so a former owner may yet report it.
     deferred: bool = False
     code: str | None = None  # See `Started.code`.
     captured: str | None = None  # A tool's first step has digests of the text and ids that it and its `self` hold.

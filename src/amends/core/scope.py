@@ -83,6 +83,13 @@ class ScopeState:
         equals.append(step)
         self.note_call_id(step, id)
 
+    def unconfirmed_failure(self, fingerprint: str) -> str | None:
+        """Returns the latest such call if it has failed, and one of its attempts was ruled out without a reply."""
+        for step in self.by_fingerprint.get(fingerprint, [])[-1:]:
+            if step.action.verdict == "failed" and any(each.evidence != "reply" for each in step.action.history):
+                return step.name
+        return None
+
     def note_call_id(self, step: Step, id: str | None) -> None:
         if id is not None and id not in step.call_ids:
             step.call_ids += (id,)

@@ -138,8 +138,19 @@ class RunState:
             self.by_key[event.tool, event.key] = step
         if event.deferred and self.phase == "committed":
             self.epoch, self.finished = self.epoch + 1, None
+        if event.replaces is not None:
+            self._supersede(self.steps[event.replaces], event.at)
         self.scope.add(step, event.call_id)
         self._index(step)
+
+    def _supersede(self, step: Step, at: float) -> None:
+        """Treats a late outcome that was stored just before a call's repeat like one that is stored after it."""
+        action = step.action
+        if step.had_late_news and action.verdict != "failed":
+            action.given_up, action.effect, action.result = "superseded", None, None
+            action.conclude(at)
+            self.epoch += 1
+            self._index(step)
 
     def _begin_attempt(self, step: Step, intent: ev.Intent) -> None:
         if intent.kind == "compensation":

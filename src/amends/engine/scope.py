@@ -135,6 +135,7 @@ def _find_or_add(run: Run, entry: ScopeEntry, call: ToolCall) -> Procedure[Match
         code=call.code,
         captured=call.captured,
         subject=call.subject,
+        replaces=None if key else state.scope.unconfirmed_failure(call.fingerprint),
     )
     run.emit(added, fact=True)
     return Match(state.steps[added.step])

@@ -1,5 +1,6 @@
 """A short soak. `make soak` runs the long one."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -11,18 +12,28 @@ from simulation.kills import kill_at_random
 from simulation.plans import CHANGES
 from simulation.schedule import SEEDS_A_PLAN, simulate
 
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # a crashed process leaves some
+
+@pytest.fixture
+def apart():
+    """Calls a function in a new process, since a schedule takes over the threads that earlier tests left running."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield lambda function, *arguments: pool.apply(function, arguments)
+
+
+def first_broken_promise(most_steps, most_faults):
+    first = most_steps * 100_000
+    seeds = range(first, first + 200 * SEEDS_A_PLAN, SEEDS_A_PLAN // 2)
+    schedules = (simulate(seed, most_steps, most_faults) for seed in seeds)
+    return next((schedule.story() for schedule in schedules if schedule.problems), None)
 
 
 @pytest.mark.parametrize(("most_steps", "most_faults"), [(2, 16), (3, 4), (4, 8), (5, 12)])
-def test_every_schedule_keeps_the_promises_and_converges(most_steps, most_faults):
-    first = most_steps * 100_000
-    for seed in range(first, first + 200 * SEEDS_A_PLAN, SEEDS_A_PLAN // 2):
-        schedule = simulate(seed, most_steps, most_faults)
-        assert not schedule.problems, schedule.story()
+def test_every_schedule_keeps_the_promises_and_converges(apart, most_steps, most_faults):
+    story = apart(first_broken_promise, most_steps, most_faults)
+    assert story is None, story
 
 
-def test_the_schedules_reach_every_fault_deploy_and_ending():
+def never_reached():
     unseen = {*weather.KINDS, "completed", "compensated", "closed", *CHANGES}
     for seed in range(2_000):
         schedule = simulate(seed)
@@ -33,14 +44,20 @@ def test_the_schedules_reach_every_fault_deploy_and_ending():
         }
         if not unseen:
             break
-    assert not unseen
+    return unseen
+
+
+def test_the_schedules_reach_every_fault_deploy_and_ending(apart):
+    assert not apart(never_reached)
 
 
 def test_a_seed_tells_the_same_story_in_another_process():
-    code = "from simulation.schedule import simulate\nfor seed in range(20): print(simulate(seed).story())"
-    environment = {**os.environ, "PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    there = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    assert there.stdout == "".join(f"{simulate(seed).story()}\n" for seed in range(20))
+    def stories(hash_seed):
+        code = "from simulation.schedule import simulate\nfor seed in range(20): print(simulate(seed).story())"
+        environment = {**os.environ, "PYTHONHASHSEED": hash_seed, "PYTHONPATH": os.pathsep.join(sys.path)}
+        return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True).stdout
+
+    assert stories("1") == stories("2") != b""
 
 
 def test_each_deliberate_break_still_fits_one_place_in_the_source():

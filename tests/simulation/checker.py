@@ -111,8 +111,10 @@ class Checker:
     def quoted(self, process, step, fee):
         self._quotes[process, step] = fee
 
-    def reread(self, process, effect):
-        self._rereads[process, effect] = effect.edit_at_stake
+    def reread(self, process, effect, began):
+        """A hook that timed out may still read, after the one that was asked in its place and is heeded."""
+        if began >= self._rereads.get((process, effect), (0.0, 0))[0]:
+            self._rereads[process, effect] = began, effect.edit_at_stake
         first, reads = self._first_reads.get(effect, (effect.edit_at_stake, 0))
         self._first_reads[effect] = first, reads + 1
 
@@ -194,7 +196,7 @@ class Checker:
         for effect in self.world.standing():
             if effect.id == request.target and effect.tool.guard:
                 # Only a conditional write closes the moment between a reread and its compensation.
-                visible = self._rereads.pop((request.process, effect), effect.edit_at_stake)
+                _, visible = self._rereads.pop((request.process, effect), (0.0, effect.edit_at_stake))
                 # Nor can a snapshot hook tell the action's own work from an edit made before it first looked.
                 first, reads = self._first_reads.get(effect, (0, 0))
                 if effect.tool.is_guarded_by_snapshot and reads > 1 and visible in (first, self._first_stored(effect)):

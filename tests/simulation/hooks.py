@@ -41,6 +41,7 @@ def check(call):
 
 def snapshot(tool):
     async def snapshot(account):
+        began = here().schedule.now()
         schedule = await _ask()
         document = schedule.world.document_of(tool, account)
         found = document.versioned if tool.guard == "shared" else {"id": document.author}
@@ -48,7 +49,7 @@ def snapshot(tool):
         if tool.is_guarded_by_snapshot:
             for effect in schedule.world.effects:
                 if effect.step == current().step and effect.tool is tool:
-                    schedule.checker.reread(here(), effect)
+                    schedule.checker.reread(here(), effect, began)
             schedule.maybe_edit()
         return found
 
@@ -56,11 +57,12 @@ def snapshot(tool):
 
 
 async def reread(result):
+    began = here().schedule.now()
     schedule = await _ask()
     effect = next((effect for effect in schedule.world.effects if effect.id == result["id"]), None)
     if effect is None:
         return None
-    schedule.checker.reread(here(), effect)
+    schedule.checker.reread(here(), effect, began)
     found = effect.target_now
     schedule.maybe_edit()
     return found

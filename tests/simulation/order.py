@@ -36,7 +36,13 @@ def out_of_turn(record, request):
 
 
 def _lies_over(record, effect, request):
-    """Whether that effect overwrote the one to be undone. An external id is known too late to hold anything up."""
+    """Whether that effect overwrote the one to be undone. An external id is known too late to hold anything up.
+
+    A step that was done by hand before any attempt has no known target, so a person may force an undo over it.
+    """
+    is_unplaced = effect.key is None and not any(each.get("target") for each in record.events_of(effect.step))
+    if is_unplaced and record.has(step=request.step, decision="force"):
+        return False
     return effect.tool.is_guarded_by_snapshot and any(
         each.id == request.target and each.document is effect.document and each.id < effect.id
         for each in record.world.standing()

@@ -38,10 +38,12 @@ def _plan(rules: StepSpec, kind: Kind, has_policy: bool, can_lapse: bool) -> tup
     """
     call = rules.action if kind == "action" else rules.compensation
     assert call is not None
-    hooks, can_lapse = call.hooks, can_lapse or rules.pivot or kind == "compensation"
+    hooks, can_lapse = call.hooks, can_lapse or kind == "compensation"
+    is_pivot = rules.pivot and kind == "action"
     has_cost = "cost" in hooks or call.cost is not None
     until_approval: list[tuple[Check, bool]] = [
         (Preconditions._check_without_hooks, can_lapse),
+        (Preconditions._check_scope_can_pivot, is_pivot),
         (Preconditions._fill_arguments, "arguments" in hooks),
         (Preconditions._take_custom_key, "idempotency_key" in hooks),
         (Preconditions._estimate_cost, "cost" in hooks),
@@ -54,6 +56,7 @@ def _plan(rules: StepSpec, kind: Kind, has_policy: bool, can_lapse: bool) -> tup
         (Preconditions._guard_with_snapshot, call.guarded_by_snapshot and "reread" not in hooks),
         (Preconditions._ask_check, "check" in hooks),
         (Preconditions._check_without_hooks, can_lapse),  # The checks before it took time.
+        (Preconditions._check_scope_can_pivot, is_pivot),
     ]
     return [check for check, applies in until_approval if applies], [
         check for check, applies in after_approval if applies
@@ -164,8 +167,6 @@ class Preconditions:
             if run.state.deadline is not None and (ending := past_deadline(run.scheduler, now)):
                 run.emit(ending)
                 raise PreconditionUnmet
-            if step.rules.pivot and step.on_demand:
-                self._check_scope_can_pivot()
             return
         action = step.action
         if rules.needs_result and action.unstored and step.name not in run.remembered:
@@ -176,10 +177,14 @@ class Preconditions:
         if rules.window is not None and now > acted_at + rules.window and "window" not in call.forced:
             raise self._refuse("window", f"its window of {rules.window:g} s has closed")
 
-    def _check_scope_can_pivot(self) -> None:
+    def _check_scope_can_pivot(self) -> Procedure[None]:
+        """Makes a tool call that is a pivot wait for the calls in flight, and refuses it while anything is amiss."""
         state, step = self.run.state, self.step
-        if state.in_flight and any(name in self.run.busy for name, _ in state.in_flight):
-            raise Stale  # Another call began meanwhile, so the pivot waits for it.
+        if not step.on_demand:
+            return
+        if any(name in self.run.busy for name, _ in state.in_flight):
+            yield from self.run.wait()
+            raise Stale
         for other in state.in_doubt.values():
             if other is not step:
                 raise self._refuse("unsettled", f"it cannot be undone, and the outcome of {other.name} is unknown")

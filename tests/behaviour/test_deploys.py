@@ -2,10 +2,10 @@
 
 import pytest
 
-from amends import Saga
+from amends import Saga, SagaFailed
 from support.app import RUN
 from support.steps import ASK
-from support.world import raising
+from support.world import SHUT_DOWN, raising
 
 
 @pytest.mark.parametrize("resumed_by", ["recover", "run"])
@@ -77,6 +77,25 @@ def test_an_approval_added_to_a_tool_guards_its_queued_call(boot, world):
     app.grant()
     app.recover()
     app.expect("completed", "+mail")
+
+
+def test_an_approval_for_a_call_that_a_person_left_does_not_keep_its_scope_waiting(boot, world, clock):
+    def pay(**gate):
+        tool = world.tool("pay", idempotent=True, retry=3, **gate)
+        with (app := boot(tools=[tool])).scope():
+            app.attempt(tool, call_id="1")
+        return app
+
+    world.script("pay", SHUT_DOWN)
+    with pytest.raises(SystemExit):
+        pay()
+    clock.advance(3600)
+    app = pay(approval=True)
+    app.decide("pay", "leave")
+    with pytest.raises(SagaFailed):
+        pay(approval=True)
+
+    assert (app.report(RUN).status, world.effects) == ("closed", "+pay")
 
 
 def test_an_error_whose_class_is_gone_can_be_read_and_recovered(boot, world):

@@ -158,7 +158,7 @@ def exit_events(state: RunState, now: float, ttl: float, *, suspended: bool, err
 
     The scope waits if a call awaits a person or a framework. Otherwise it ends, and an error turns an atomic one back.
     """
-    unmade = (step.action for step in state.scope.unfinished_calls())
+    unmade = (step.action for step in state.scope.unfinished_calls() if not step.action.left)
     if suspended or any(
         call.paused or (call.approval and not call.attempts) or call.awaits_approval for call in unmade
     ):

@@ -167,7 +167,12 @@ def test_an_interrupt_at_any_moment_leaves_a_run_that_recovery_ends(boot, clock,
         run_id = f"trip-{moment}"
         if way in ("resume", "recover"):
             orchestrator.start(saga, run_id=run_id)
-        if not copy_context().run(interrupt_at, moment, partial(play, run_id)):
+        context = copy_context()
+        if not context.run(interrupt_at, moment, partial(play, run_id)):
             break
+        assert (
+            context.run(orchestrator.run, Saga("next").step("s", lambda: 1, compensate=lambda: None)).status
+            == "completed"
+        )
         eventually(partial(has_ended, run_id))
     assert moment > 100

@@ -49,9 +49,9 @@ class Invocation:
             request.forced,
             self.wrapped,
         )
-        here._in_step = self.is_part_of_step
         token = call_handler.set(here)
         try:
+            here._in_step = self.is_part_of_step  # This is inside the `try`, so that no interrupt leaves it set.
             return await self.serve()
         except BaseException as error:
             unchain(error, self.handling)

@@ -152,7 +152,13 @@ class Scope:
         return redact(text, self._live.bindings.local_values.all_secrets())
 
     def __enter__(self) -> Self:
-        run_sync(self._enter(self._manager.sync, holding_generator(sys._getframe())))
+        try:
+            run_sync(self._enter(self._manager.sync, holding_generator(sys._getframe())))
+        except KeyboardInterrupt as interrupt:
+            if self._run is not None:  # It was entered, and Python will not call `__exit__`.
+                self.__exit__(KeyboardInterrupt, interrupt, None)
+            self._entry.over = True
+            raise
         return self
 
     async def __aenter__(self) -> Self:
